@@ -2,12 +2,10 @@
 
 import contextlib
 import copy
-import ctypes
 import functools
 import importlib.util
 import itertools
 import os
-import platform
 from collections import defaultdict
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -15,6 +13,7 @@ from typing import Any
 
 import torch
 
+from megatron_dhp.hosts.cpu_overheads import GLOO_HOOK, keep_freed_memory
 from megatron_dhp.hosts.patching import Hook, Patches
 
 # Megatron's arguments that must have these values here: the others need CUDA or Transformer Engine.
@@ -50,18 +49,9 @@ def enable() -> None:
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron checks it under TP and CP
     _patches.apply(_HOOKS)  # first, so that Megatron is imported by an unchanged torch
     torch.compiler.set_stance("force_eager")  # Megatron's fused functions would compile for every pack size
-    _keep_freed_memory()
+    keep_freed_memory()
     _redirect_tensors()
     _stand_in_for_cuda()
-
-
-def _keep_freed_memory() -> None:
-    """As a device's allocator does. glibc would hand it back, and each micro-batch would fault its pages in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3  # the options' numbers in malloc.h
-        libc = ctypes.CDLL(None)
-        libc.mallopt(trim_threshold, 2**31 - 1)
-        libc.mallopt(mmap_threshold, 32 << 20)
 
 
 def _is_cuda(device: Any) -> bool:
@@ -210,6 +200,7 @@ def _to_host(original: Callable[..., Any], tensor: Any, as_numpy: bool = False, 
 
 _NEEDS_DEVICE = "it needs a CUDA device"
 _HOOKS = (
+    GLOO_HOOK,
     Hook("megatron.core.transformer.moe.moe_utils:maybe_move_tensor_to_cpu", _to_host, "it converts only CUDA tensors"),
     Hook("megatron.training.training:initialize_megatron", _initialize_without_cuda, "it demands CUDA"),
     Hook("megatron.training.initialize:_compile_dependencies", _compile_data_helpers, "it builds CUDA kernels"),
