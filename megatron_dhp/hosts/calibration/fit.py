@@ -46,9 +46,9 @@ def relative_errors(problem: Problem, trials: Sequence[Trial], seconds: Sequence
     return np.array([trial.predicted_seconds(problem) for trial in trials]) / np.array(seconds) - 1
 
 
-def typical_seconds(rounds: np.ndarray) -> np.ndarray:
+def typical_seconds(rounds: np.ndarray, fastest: np.ndarray | None = None) -> np.ndarray:
     """For [rounds, cases]. Noise only adds time, so the fastest runs give the proportions, and medians the scale."""
-    fastest = rounds.min(axis=0)
+    fastest = rounds.min(axis=0) if fastest is None else fastest
     return fastest * np.median(np.median(rounds, axis=0) / fastest)
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core import pipeline_parallel
@@ -53,7 +54,11 @@ class Rig:
         self._stretch = _pipeline_stretch(problem, self._count)
 
     def run(self, trial: Trial) -> float:
-        """The seconds of one micro-batch through the whole model."""
+        """The seconds of one micro-batch through the whole model, until the last group has finished."""
+        return float(self.run_groups(trial).max())
+
+    def run_groups(self, trial: Trial) -> np.ndarray:
+        """Those seconds for each of the trial's groups."""
         batches = [synthetic_batch(trial, self._place, self._picture, self._vocab)] * self._count
         call = {
             "forward_step_func": self._forward_step,
@@ -63,7 +68,9 @@ class Rig:
             "forward_only": False,
         }
         with unreduced(self.model):
-            return self.time(partial(run_micro_batches, self.session, self._schedule, batches, **call)) / self._stretch
+            own = self._own_seconds(partial(run_micro_batches, self.session, self._schedule, batches, **call))
+        seconds = [own * (self._place.rank in group.ranks) for group in trial.groups]
+        return np.array(self._each_largest(seconds)) / self._stretch
 
     def reduce_gradients(self) -> float:
         """The seconds that a step waits for it."""
@@ -78,17 +85,23 @@ class Rig:
 
     def time(self, work: Callable[[], Any]) -> float:
         """From a common start until the last rank has finished."""
+        return self.largest(self._own_seconds(work))
+
+    def largest(self, value: float) -> float:
+        return self._each_largest([value])[0]
+
+    def _own_seconds(self, work: Callable[[], Any]) -> float:
         synchronize(self.session.device)
         self.largest(0.0)  # a barrier on the host
         began = time.perf_counter()
         work()
         synchronize(self.session.device)
-        return self.largest(time.perf_counter() - began)
+        return time.perf_counter() - began
 
-    def largest(self, value: float) -> float:
-        values = torch.tensor(value, dtype=torch.float64, device="cpu")
-        dist.all_reduce(values, dist.ReduceOp.MAX, group=self.session.agreement.group)
-        return values.item()
+    def _each_largest(self, values: Sequence[float]) -> list[float]:
+        tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.session.agreement.group)
+        return tensor.tolist()
 
 
 def _host_schedule(config: Any, groups: Any) -> Callable[..., Any]:

@@ -10,18 +10,18 @@ import torch
 
 from megatron_dhp.errors import DHPError
 from megatron_dhp.hosts import sizing
-from megatron_dhp.hosts.calibration.fit import fit_cost, noise_of, relative_errors, typical_seconds
+from megatron_dhp.hosts.calibration.fit import fit_cost, relative_errors
 from megatron_dhp.hosts.calibration.links import measure_links
 from megatron_dhp.hosts.calibration.memory import LARGEST_TRIAL, measure_budget
+from megatron_dhp.hosts.calibration.repeats import time_in_rounds
 from megatron_dhp.hosts.calibration.rig import Rig
 from megatron_dhp.hosts.calibration.traceless import traceless
-from megatron_dhp.hosts.calibration.trials import Designer, Trial
+from megatron_dhp.hosts.calibration.trials import Designer
 from megatron_dhp.hosts.session import Session
 from megatron_dhp.planner import Problem
 from megatron_dhp.planner.profile import Profile
 
-FEWEST_ROUNDS, MOST_ROUNDS = 3, 7
-_ENOUGH_SECONDS = 20.0  # further rounds are run only until then
+FEWEST_ROUNDS, MOST_ROUNDS = 3, 12
 _LONGEST_TRIAL_SECONDS = 2.0
 _WARM_UP_ROWS = 16
 
@@ -67,8 +67,8 @@ def _measure(rig: Rig, problem: Problem, blank: Profile, backend: Any) -> Profil
     designer = Designer(problem, rig.frame)
     load = _largest_quick_load(rig, designer, min(load, LARGEST_TRIAL))
     fitted, held_out = designer.for_fit(load), designer.held_out(load)
-    rounds = _time_in_rounds(rig, [*fitted, *held_out])
-    seconds = typical_seconds(rounds)
+    timings = time_in_rounds(rig.run_groups, [*fitted, *held_out], FEWEST_ROUNDS, MOST_ROUNDS)
+    seconds = timings.typical
     cost = fit_cost(problem, fitted, seconds[: len(fitted)].tolist())
     if not (timed_frames := any(size[2] for trial in fitted for size in trial.sizes)):
         slowdown = cost.seconds_per_token / problem.cost.seconds_per_token
@@ -78,10 +78,11 @@ def _measure(rig: Rig, problem: Problem, blank: Profile, backend: Any) -> Profil
     quality = {
         "error": float(errors.mean()),
         "worst_error": float(errors.max()),
-        **({"noise": noise_of(rounds)} if len(rounds) > 1 else {}),
+        **({} if timings.noise is None else {"noise": timings.noise}),
+        "slowdown": timings.slowdown,
         "trials": len(fitted),
         "held_out_trials": len(held_out),
-        "rounds": len(rounds),
+        "rounds": timings.rounds,
         "largest_load": load,
         "estimated": unmeasured + ["seconds_per_patch"] * (blank.shape.vision is not None and not timed_frames),
     }
@@ -97,15 +98,3 @@ def _largest_quick_load(rig: Rig, designer: Designer, limit: int) -> int:
             break
         load = min(limit, 2 * load)
     return load
-
-
-def _time_in_rounds(rig: Rig, trials: Sequence[Trial]) -> np.ndarray:
-    """[rounds, trials]. Each round takes another order, so that a slow spell of the machine bends no curve."""
-    chance, began = np.random.default_rng(0), time.perf_counter()
-    rounds = np.zeros((MOST_ROUNDS, len(trials)))
-    for done, seconds in enumerate(rounds, 1):
-        for number in chance.permutation(len(trials)):
-            seconds[number] = rig.run(trials[number])
-        if done >= FEWEST_ROUNDS and rig.largest(time.perf_counter() - began) > _ENOUGH_SECONDS:
-            break
-    return rounds[:done]
