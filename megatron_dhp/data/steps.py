@@ -20,6 +20,7 @@ class Step:
     planned_at: float  # time.monotonic(), which all processes of a machine share
     micro_batches: tuple[MicroBatch, ...]  # those that this rank runs
     broken: dict[int, str] = field(default_factory=dict)  # samples whose media this rank could not decode, with why
+    planner: "StepPlanner | None" = None  # where it is not the run's own, as in the bench
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -93,6 +93,8 @@ class StepLog:
             self._appending = True
             _drop_steps_from(number, self._path)
         step = record.agreed.step
+        if step.planner is not None:
+            problem, solver = step.planner.problem, step.planner.solver
         entry = {
             "version": FORMAT_VERSION,
             "step": number,

@@ -11,6 +11,7 @@ from megatron_dhp.bench import run as bench
 from megatron_dhp.bench.ranks import best_static
 from megatron_dhp.bench.results import describe
 from megatron_dhp.cli import main
+from megatron_dhp.planner import Plan, Problem, solve
 from megatron_dhp.planner.profile import Profile
 from tests import ranks
 from tests.calibration.observers import briefly
@@ -78,6 +79,10 @@ def test_bench_trains_the_same_batches_under_every_solver(tmp_path, monkeypatch,
     for step, same in zip(together, alone[:2] * 6, strict=True):
         assert step["sizes"] == same["sizes"] and step["loss"] == pytest.approx(same["loss"], rel=1e-2)
     assert {len(group["ranks"]) for step in together[:2] for batch in step["micro_batches"] for group in batch} == {2}
+    assert [step["solver"] for step in steps[:8:2]] == ["default", "static", "paper", "default"]
+    for step in steps:
+        again = solve(Problem.from_json(step["problem"]), step["sizes"], step["solver"])
+        assert again == Plan.from_json(step)
 
 
 def test_the_static_degree_holds_the_longest_sample_of_any_batch():

@@ -1,0 +1,45 @@
+"""The bench's figures, from a log whose times are known."""
+
+import pytest
+
+from megatron_dhp.bench.contest import turns
+from megatron_dhp.bench.results import Timed, describe, summarise
+from megatron_dhp.planner.profile import Profile
+from tests.calibration.test_fit import SHAPE, problem_on
+
+TOKENS, SECONDS = 600, {"one_rank": 6.0, "static": 4.0, "paper": 5.0, "default": 3.0}
+
+
+def results_of(slowed_by):
+    """Calibration met a machine that was 10% slow, and each plan is predicted exactly but for that."""
+    timed = []
+    for turn in turns(batches=2, rounds=3)[1:]:
+        seconds, ranks = SECONDS[turn.solver] * slowed_by(turn), 1 if turn.solver == "one_rank" else 2
+        step = {
+            "sizes": [[TOKENS, 0, 0]],
+            "micro_batches": [[{"ranks": list(range(ranks))}]],
+            "problem": {"ranks": ranks, "max_tokens_per_rank": TOKENS // ranks},
+            "predicted_seconds": 1.1 * SECONDS[turn.solver],
+            "schedule_seconds": seconds,
+            "plan_wait_seconds": 0.0,
+            "data_wait_seconds": 0.0,
+        }
+        timed.append(Timed(turn, step, seconds))
+    return summarise(timed, Profile(shape=SHAPE, cost=problem_on([0]).cost, device="cpu", quality={"slowdown": 1.1}))
+
+
+def test_the_fastest_runs_see_through_a_disturbance_in_every_round():
+    results = results_of(lambda turn: 1.0 if turn.round == turn.batch else 2.0)
+    undisturbed = {name: TOKENS / seconds for name, seconds in SECONDS.items()}
+    assert results["fastest_runs"]["tokens_per_second"] == pytest.approx(undisturbed, rel=0.05)
+    assert results["fastest_runs"]["estimate_error"] == pytest.approx(0)
+    assert results["tokens_per_second"]["default"] == pytest.approx(undisturbed["default"] / 1.5)
+    assert results["estimate_error"] == pytest.approx(0.45)
+    assert "The machine is disturbed" in describe(results)
+
+
+def test_a_steady_machine_gets_no_warning():
+    results = results_of(lambda turn: 1.1)
+    assert results["ranks"] == 2 and results["estimate_error"] == pytest.approx(0)
+    assert results["fastest_runs"]["tokens_per_second"] == pytest.approx(results["tokens_per_second"])
+    assert "disturbed" not in describe(results)
