@@ -86,6 +86,14 @@ def test_default_is_near_the_bound_and_beats_the_paper(ranks, samples, settings,
     assert samples > 1000 or seconds < step_seconds(problem, sizes, solve(problem, sizes, "paper"))
 
 
+@pytest.mark.parametrize("stages", [2, 4, 8])
+@pytest.mark.parametrize("seed", range(10))
+def test_a_step_too_small_to_fill_its_pipeline_is_no_slower_than_the_papers(stages, seed):
+    problem, sizes = problem_of(3, pipeline_stages=stages), long_tail(3 + seed % 4, 8192, seed, median=250)
+    default, paper = (step_seconds(problem, sizes, solve(problem, sizes, solver)) for solver in ("default", "paper"))
+    assert default <= paper * (1 + 1e-9)
+
+
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_fewer_samples_than_ranks(solver):
     (group,) = solve(problem_of(4, budget=16), [SampleSize(40)], solver).groups()

@@ -250,7 +250,9 @@ void try_swapping_phases(Board *board, int place, int other, double allowance) {
 
 Board new_board(Search *search, const Layout *layout) {
     Arena *arena = search->scratch;
-    int slots = search->sample_count + 1, phases = layout->phase_count;
+    /* A pipeline that is not full gains from a further micro-batch, so it gets an empty one to move samples to. */
+    bool spare = layout->phase_count < search->problem.pipeline_stages && search->problem.micro_batch_multiple == 1;
+    int slots = search->sample_count + 1, phases = layout->phase_count + spare;
     size_t cells = (size_t)phases * (size_t)(search->ranks + 1);
     Board board = {.search = search, .phase_count = phases};
     board.groups = NEW(arena, Group, slots);

@@ -99,7 +99,7 @@ static double with_fixed_cost(const Builder *builder, double target, double full
     return (target + (1 - spread) * (p->seconds_per_micro_batch + p->seconds_per_hop)) * builder->recipe->stretch;
 }
 
-/* Without a pipeline, micro-batches are nearly as long as memory allows, and come out even at the end. */
+/* Off a ramp, micro-batches are nearly as long as memory allows, and come out even at the end. */
 static double even_target(const Builder *builder, double left, double full) {
     const Search *search = builder->search;
     int built = builder->layout->phase_count;
@@ -115,7 +115,7 @@ bool build_flat(Builder *builder) {
     for (double on_ramp = 0; builder->queue.left; layout->phase_count++) {
         double left = MAX(builder->value_left / search->ranks, 0.0), full = full_seconds(builder), target;
         double shortest = search->samples[queue_next(&builder->queue, 0)].value / search->ranks;
-        if (search->problem.pipeline_stages > 1) {
+        if (search->problem.pipeline_stages > 1 && !builder->recipe->level) {
             int in_wave = ramp.wave - layout->phase_count % ramp.wave;
             if (in_wave == ramp.wave) on_ramp = next_on_ramp(&ramp, left, shortest, full);
             target = left < 1.3 * in_wave * on_ramp ? left / in_wave : on_ramp;

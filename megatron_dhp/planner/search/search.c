@@ -4,6 +4,7 @@
 #include "search.h"
 
 #define FINALISTS 4
+#define FAR_FROM_BOUND 1.05
 
 static double between(Search *search, double low, double high) { return low + (high - low) * random_share(search); }
 
@@ -16,6 +17,7 @@ static int nth_unit(const Search *search, int number) {
 static Recipe nth_recipe(Search *search, int number) {
     Recipe recipe = {
         .flat = search->flat || number == 1,
+        .level = number % 8 == 2,
         .unit = nth_unit(search, number),
         .stretch = 1.005,
         .tolerance = 0.01,
@@ -29,7 +31,7 @@ static Recipe nth_recipe(Search *search, int number) {
     recipe.stretch = 1 + between(search, 0, 0.025) * (number % 5 ? 1 : 5);
     recipe.tolerance = between(search, 0, 0.04);
     recipe.noise = between(search, 0, 0.04);
-    recipe.size *= between(search, 0.6, search->problem.pipeline_stages > 1 ? 2 : 1.1);
+    recipe.size *= between(search, 0.6, search->problem.pipeline_stages > 1 && !recipe.level ? 2 : 1.1);
     recipe.rise *= between(search, 0.7, 1.3);
     recipe.fall *= between(search, 0.7, 1.5);
     recipe.floor *= between(search, 0.5, 3);
@@ -46,18 +48,29 @@ static void enter(Layout *finalists, Layout *trial) {
     }
 }
 
-/* Planning runs beside training, so it may take about 1% of the step, and no more than its samples call for. */
+/* Planning runs beside training, so it may take about 1% of the step. */
 static double effort_allowed(const Search *search, double step) {
-    double samples = search->sample_count;
-    double by_samples = MAX(6e6, 75 * samples * samples) * (search->problem.pipeline_stages > 1 ? 6 : 1);
-    double by_time = MAX(9e6 * step, 1e6 + 3e3 * samples);
-    return MIN(MIN(by_samples, by_time), 4e8);
+    return MIN(MAX(9e6 * step, 1e6 + 3e3 * search->sample_count), 4e8);
 }
 
-/* `best` comes in as the best static layout, and runs in the final if it is good enough. */
-static void race(Search *search, Layout *best) {
+static double usual_effort(const Search *search) {
+    double samples = search->sample_count;
+    return MAX(6e6, 75 * samples * samples) * (search->problem.pipeline_stages > 1 ? 6 : 1);
+}
+
+/* As bound_seconds in timing.py. */
+static double bound_seconds(const Search *search) {
+    const Problem *p = &search->problem;
+    double tokens = 0;
+    for (int sample = 0; sample < search->sample_count; sample++) tokens += (double)search->samples[sample].tokens;
+    double fixed = tokens / (double)p->max_tokens_per_rank * p->seconds_per_micro_batch;
+    return (search->total_work + fixed) / search->ranks / (double)p->pipeline_stages;
+}
+
+/* `best` comes in as the best layout so far, and runs in the final if it is good enough. */
+static void race(Search *search, Layout *best, double effort) {
     bool piped = search->problem.pipeline_stages > 1;
-    double effort = effort_allowed(search, best->seconds), start = search->effort, heat = piped ? 0.05 : 0.01;
+    double start = search->effort, heat = piped ? 0.05 : 0.01;
     double sprint = MIN((piped ? 7500.0 : 2500.0) * search->sample_count, effort / 12);
     Layout finalists[FINALISTS], trial = new_layout(search);
     for (int k = 0; k < FINALISTS; k++) finalists[k] = new_layout(search);
@@ -78,6 +91,14 @@ static void race(Search *search, Layout *best) {
     }
     anneal(search, &finalists[winner], count > 1 ? left / 2 : left, heat / 2);
     if (finalists[winner].seconds < best->seconds) copy_layout(search, best, &finalists[winner]);
+}
+
+/* More effort gains next to nothing near the bound, so only a step that is still far from it gets a second race. */
+static void improve(Search *search, Layout *best) {
+    double effort = MIN(usual_effort(search), effort_allowed(search, best->seconds));
+    race(search, best, effort);
+    double more = MIN(effort_allowed(search, best->seconds) - effort, 4 * effort);
+    if (more >= effort && best->seconds > FAR_FROM_BOUND * bound_seconds(search)) race(search, best, more);
 }
 
 static int64_t write_plan(Search *search, const Layout *layout, int64_t *groups, int64_t *group_of) {
@@ -103,7 +124,7 @@ static int64_t run(Search *search, const int64_t *node_of, const int64_t *sizes,
     prepare(search, node_of, sizes);
     Layout best = new_layout(search);
     try_static_layouts(search, &best, only_static);
-    if (!only_static) race(search, &best);
+    if (!only_static) improve(search, &best);
     *seconds = best.seconds;
     return best.seconds < INFINITY ? write_plan(search, &best, groups, group_of) : 0;
 }

@@ -107,6 +107,7 @@ typedef struct {
 /* How to build a layout. The search tries many. */
 typedef struct {
     bool flat;
+    bool level;       /* micro-batches are few and full even in a pipeline, as virtual stages can prefer */
     int unit;         /* degrees divide it or are multiples of it */
     double stretch;   /* the target time, over the ideal */
     double tolerance; /* the share by which a sample may be slower in another's group than at its best */
