@@ -110,7 +110,8 @@ def _budget(session: "Session", problem: Problem, model: Sequence[Any], shape: M
     if session.config.max_tokens_per_rank is not None:
         return session.config.max_tokens_per_rank, "as given"
     if sizing.memory_backend(session.device) is not None:
-        return sizing.budget_from_memory(shape, model, session.device, session.pool.size), "estimated from free memory"
+        budget = sizing.budget_from_memory(shape, model, session.device, session.pool.size, session.optimizer)
+        return budget, "estimated from free memory"
     degree = problem.static_degree or sizing.degree_of_longest(problem)
     known = [size.tolist() for size, _ in session.largest_samples(problem, degree)]
     if session.longest_sample is not None and not known:

@@ -44,6 +44,7 @@ class Session:
         self.sources: dict[str, StepSource] = {}  # by split; the host adds them before `start`
         self.shape: ModelShape | None = None  # set it before `start` if the model is more than its config says
         self.longest_sample: int | None = None  # in tokens, for sources that know no sizes beforehand
+        self.optimizer: Any = None  # Megatron's; set it before `start`, so that state which it holds counts once
         self.adopt_model: Callable[[Any], None] | None = None  # a host's own preparation of each language model
         self.adjust_cost: Callable[[CostModel], CostModel] | None = None  # the user's say in the costs
         self.last_step: StepRecord | None = None  # the training step that the host has yet to log

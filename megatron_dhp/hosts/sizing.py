@@ -50,8 +50,21 @@ def capacity_bytes(backend: Any, device: torch.device) -> int:
     return backend.mem_get_info(device)[0] + backend.memory_reserved(device)
 
 
-def optimizer_bytes(model: Sequence[Any], pool_size: int) -> float:
-    """Adam's state on this rank, which is taken not to exist yet."""
+def optimizer_bytes(model: Sequence[Any], pool_size: int, optimizer: Any = None) -> float:
+    """What Adam's state has yet to take on this rank's device. After a resume it exists already."""
+    device = next(model[0].parameters()).device
+    inner = [getattr(each, "optimizer", None) for each in getattr(optimizer, "chained_optimizers", [optimizer])]
+    moments = [
+        state[name]
+        for each in inner
+        for state in getattr(each, "state", {}).values()
+        for name in ("exp_avg", "exp_avg_sq")
+        if name in state
+    ]
+    return max(0, _adam_bytes(model, pool_size) - sum(m.nbytes for m in moments if m.device == device))
+
+
+def _adam_bytes(model: Sequence[Any], pool_size: int) -> float:
     parameters = [p for chunk in model for p in chunk.parameters() if p.requires_grad]
     ddp = getattr(model[0], "ddp_config", None)
     if not getattr(ddp, "use_distributed_optimizer", False):
@@ -63,9 +76,11 @@ def optimizer_bytes(model: Sequence[Any], pool_size: int) -> float:
     )
 
 
-def budget_from_memory(shape: ModelShape, model: Sequence[Any], device: torch.device, pool_size: int) -> int:
-    backend = memory_backend(device)
-    free = capacity_bytes(backend, device) - backend.memory_allocated(device) - optimizer_bytes(model, pool_size)
+def budget_from_memory(
+    shape: ModelShape, model: Sequence[Any], device: torch.device, pool_size: int, optimizer: Any = None
+) -> int:
+    backend, to_come = memory_backend(device), optimizer_bytes(model, pool_size, optimizer)
+    free = capacity_bytes(backend, device) - backend.memory_allocated(device) - to_come
     budget = int(free * _MEMORY_MARGIN / activation_bytes_per_token(shape)) // 64 * 64
     if budget <= 0:
         raise no_room(free)

@@ -182,3 +182,18 @@ def break_file_after_indexing(path):
 
 def no_group_may_exist():
     torch.distributed.init_process_group = lambda *a, **k: 1 / 0
+
+
+def room_for_adam():
+    """The bytes that a token budget would set aside, at start-up."""
+    from megatron_dhp.hosts.session import Session
+    from megatron_dhp.hosts.sizing import optimizer_bytes
+
+    seen, start = {}, Session.start
+
+    def record(session, model, *args):
+        seen.setdefault("bytes", optimizer_bytes(model, session.pool.size, session.optimizer))
+        start(session, model, *args)
+
+    Session.start = record
+    return seen

@@ -22,9 +22,12 @@ def test_resume_repeats_the_run_and_goes_on_under_another_layout(checkpoint, man
         return flags_for(checkpoint(), manifest, tmp_path / "log", *OVERLAP, *extra, steps=6)
 
     saving = ["--save", tmp_path / "saved", "--save-interval", 3, "--dist-ckpt-optim-fully-reshardable"]
-    whole = train(3, flags(*saving))
+    whole = train(3, flags(*saving), spies.room_for_adam)
     loading = ["--load", tmp_path / "saved", "--ckpt-step", 3]
-    resumed = train(3, flags(*loading))
+    resumed = train(3, flags(*loading), spies.room_for_adam)
+    assert all(
+        after["bytes"] < 0.1 * before["bytes"] for before, after in zip(whole.values, resumed.values, strict=True)
+    )
     assert "[dhp] step 3 " not in resumed.output and "warning: " + str(tmp_path) not in resumed.output
     assert plans_of(resumed.steps) == plans_of(whole.steps)
     assert [step["loss"] for step in resumed.steps] == [step["loss"] for step in whole.steps]
@@ -37,7 +40,8 @@ def test_resume_repeats_the_run_and_goes_on_under_another_layout(checkpoint, man
 def test_resume_in_bf16_without_the_distributed_optimizer(checkpoint, manifest, tmp_path):
     flags = flags_for(checkpoint(), manifest, tmp_path / "log", "--bf16", *TP2, steps=4)
     whole = train(2, [*flags, "--save", str(tmp_path / "saved"), "--save-interval", "2"])
-    resumed = train(2, [*flags, "--load", str(tmp_path / "saved"), "--ckpt-step", "2"])
+    resumed = train(2, [*flags, "--load", str(tmp_path / "saved"), "--ckpt-step", "2"], spies.room_for_adam)
+    assert resumed.values == [{"bytes": 0}] * 2
     assert "[dhp] step 2 " not in resumed.output
     assert [step["loss"] for step in resumed.steps] == [step["loss"] for step in whole.steps]
 

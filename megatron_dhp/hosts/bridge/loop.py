@@ -27,6 +27,7 @@ def train(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if getattr(getattr(state.cfg, "dhp", None), "enabled", False):
             raise DHPError("dhp.enabled is on, but the process groups were made without it: train through pretrain().")
         return original(*args, **kwargs)
+    running.session.optimizer = call.get("optimizer")
     try:
         with in_bridge_terms(dict(state.cfg._dhp_places)):
             running.session.start(call["model"], prepare_forward_step_func(call["forward_step_func"], state))

@@ -51,7 +51,7 @@ class _Ladder:
     def __init__(self, rig: Rig, designer: Designer, backend: Any) -> None:
         self._rig, self._designer, self._backend, self._device = rig, designer, backend, rig.session.device
         self._resting = backend.memory_allocated(self._device)
-        self._optimizer = optimizer_bytes(rig.model, rig.session.pool.size)
+        self._optimizer = optimizer_bytes(rig.model, rig.session.pool.size, rig.session.optimizer)
         self._fill = _FILL if get_model_config(rig.model[0]).num_moe_experts is None else _FILL_WITH_EXPERTS
 
     def room(self) -> float:

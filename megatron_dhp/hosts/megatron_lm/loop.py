@@ -71,6 +71,7 @@ def pretrain(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def train(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if (session := current_session()) is not None:
         call = bind(original, args, kwargs).arguments
+        session.optimizer = call.get("optimizer")
         session.start(call["model"], call["forward_step_func"])
     elif getattr(get_args(), "dhp", False):
         raise DHPError(
