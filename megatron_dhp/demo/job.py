@@ -9,6 +9,7 @@ from megatron_dhp.data.processors import require_vision_extra
 from megatron_dhp.demo.clips import write_demo_data
 from megatron_dhp.demo.tiny import write_tiny_model
 from megatron_dhp.errors import DHPError
+from megatron_dhp.hosts.local import natural_ranks
 from megatron_dhp.recipes.arguments import add_recipe_argument, apply_recipes
 from megatron_dhp.recipes.files import shipped_recipes
 from megatron_dhp.runtime.device import accelerator
@@ -30,7 +31,7 @@ def demo_flags(output: Path, ranks: int, steps: int | None, manifest: str | None
         output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise DHPError(f"--output {output} cannot be made ({error}): choose another folder.") from error
-    model = write_tiny_model(output / "model", tied_embeddings=not given.untie_embeddings_and_output_weights)
+    model = write_tiny_model(output / "model", tied_embeddings=True)
     data = manifest or str(write_demo_data(output / "data"))
     recipes = [str(shipped_recipes()["demo"]), *(_OWN_CHECKPOINT if given.hf_model else ())]
     flags = [word for recipe in recipes for word in ("--dhp-config", recipe)]
@@ -45,14 +46,13 @@ def demo_flags(output: Path, ranks: int, steps: int | None, manifest: str | None
             flags += ["--" + name.replace("_", "-"), str(path)]
     if steps is not None:
         flags += ["--train-iters", str(steps)]
-    if not DHPConfig.from_arguments(given).cpu and _devices() < ranks:
+    if not DHPConfig.from_arguments(given).cpu and (accelerator() == "cpu" or natural_ranks(cpu=False) < ranks):
         flags.append("--dhp-cpu")
     return [*flags, *extra]
 
 
 def _peek(extra: Sequence[str]) -> argparse.Namespace:
     parser = add_dhp_arguments(argparse.ArgumentParser(prog="megatron-dhp demo --", allow_abbrev=False, add_help=False))
-    parser.add_argument("--untie-embeddings-and-output-weights", action="store_true")
     for name in ("--data-path", "--train-data-path", "--valid-data-path"):
         parser.add_argument(name, nargs="*")
     for name in ("--split", "--hf-model", "--index-cache"):
@@ -60,10 +60,3 @@ def _peek(extra: Sequence[str]) -> argparse.Namespace:
     given = add_recipe_argument(parser).parse_known_args(extra)[0]
     apply_recipes(given, parser, extra, whole_parser=False)
     return given
-
-
-def _devices() -> int:
-    import torch
-
-    kind = accelerator()
-    return 0 if kind == "cpu" else getattr(torch, kind).device_count()
