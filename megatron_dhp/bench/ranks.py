@@ -32,7 +32,7 @@ class ContestSteps(CorpusSteps):
             self._problems = {"static": best_static(problem, batches), ONE_RANK: alone(problem, batches, self._on_cpu)}
         solver = "default" if turn.solver == ONE_RANK else turn.solver
         planner = replace(planner, problem=self._problems.get(turn.solver, problem), solver=solver)
-        return replace(super().make_step(planner, (turn.batch * count, count)), planner=planner)
+        return super().make_step(planner, (turn.batch * count, count))
 
 
 def alone(problem: Problem, batches: Sequence[np.ndarray], on_cpu: bool) -> Problem:

@@ -139,7 +139,7 @@ class LookaheadSteps:
                 raise DHPError(parcel)
             arrived.update(parcel)
         batches = tuple(assemble(group, outlines, arrived, planner) for group in planner.turns(plan))
-        return Step(plan, digest, sizes, predicted, planned_at, batches)
+        return Step(planner, plan, digest, sizes, predicted, planned_at, batches)
 
     def _read(self, places: range, running: int) -> None:
         """The step at `running` may still be checkpointed, to be replayed after a restart."""

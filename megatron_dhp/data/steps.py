@@ -13,6 +13,7 @@ from megatron_dhp.planner import Group, Plan, Problem, solve, step_seconds
 
 @dataclass(frozen=True)
 class Step:
+    planner: "StepPlanner"
     plan: Plan
     digest: str
     sizes: np.ndarray  # int64 [samples, 3]: tokens, vision tokens, patches
@@ -20,7 +21,6 @@ class Step:
     planned_at: float  # time.monotonic(), which all processes of a machine share
     micro_batches: tuple[MicroBatch, ...]  # those that this rank runs
     broken: dict[int, str] = field(default_factory=dict)  # samples whose media this rank could not decode, with why
-    planner: "StepPlanner | None" = None  # where it is not the run's own, as in the bench
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +40,7 @@ class StepPlanner:
         planned_at = time.monotonic()
         idle = filler(self.rank, self.problem.pack_multiple)
         batches = tuple(idle if group is None else load(group) for group in self.turns(plan))
-        return Step(plan, digest, sizes, predicted, planned_at, batches)
+        return Step(self, plan, digest, sizes, predicted, planned_at, batches)
 
     def turns(self, plan: Plan) -> list[Group | None]:
         """This rank's group in each micro-batch that it runs, or None where it runs a filler."""

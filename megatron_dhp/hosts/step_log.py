@@ -81,9 +81,7 @@ class StepLog:
         except OSError as error:
             raise DHPError(f"--dhp-step-log {self._path} cannot be written ({error}): choose another file.") from error
 
-    def write(
-        self, number: int, record: StepRecord, problem: Problem, solver: str, *, loss: Any, grad_norm: Any
-    ) -> None:
+    def write(self, number: int, record: StepRecord, *, loss: Any, grad_norm: Any) -> None:
         if warning := self.drift.warning(record.agreed.step.predicted_seconds, record.schedule_seconds):
             self.say(warning)
         if self._path is None:
@@ -93,8 +91,7 @@ class StepLog:
             self._appending = True
             _drop_steps_from(number, self._path)
         step = record.agreed.step
-        if step.planner is not None:
-            problem, solver = step.planner.problem, step.planner.solver
+        problem = step.planner.problem
         entry = {
             "version": FORMAT_VERSION,
             "step": number,
@@ -115,7 +112,7 @@ class StepLog:
             "schedule_seconds": record.schedule_seconds,
             "plan_wait_seconds": record.agreed.plan_wait_seconds,
             "data_wait_seconds": record.agreed.data_wait_seconds,
-            "solver": solver,
+            "solver": step.planner.solver,
             "problem": problem.to_json(),
         }
         with self._path.open("a") as file:

@@ -100,7 +100,7 @@ def _count_work(session: Session, record: StepRecord, state: Any) -> None:
 
 def _log(session: Session, record: StepRecord, state: Any, loss: Any, grad_norm: Any) -> None:
     number, logger = state.train_state.step + 1, state.cfg.logger
-    session.log.write(number, record, session.problem, session.config.solver, loss=loss, grad_norm=grad_norm)
+    session.log.write(number, record, loss=loss, grad_norm=grad_norm)
     if logger.log_interval and number % logger.log_interval == 0:
         session.log.say(record.line(number))
     if number % logger.tensorboard_log_interval == 0:

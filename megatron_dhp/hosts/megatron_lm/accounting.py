@@ -39,9 +39,7 @@ def log_step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     call, arguments = bind(original, args, kwargs), get_args()
     number, losses = call.arguments["iteration"], call.arguments["loss_dict"]
     loss = losses.get("lm loss", next(iter(losses.values()), None))
-    session.log.write(
-        number, record, session.problem, session.config.solver, loss=loss, grad_norm=call.arguments["grad_norm"]
-    )
+    session.log.write(number, record, loss=loss, grad_norm=call.arguments["grad_norm"])
     if "num_microbatches" in call.arguments:
         call.arguments["num_microbatches"] = len(record.agreed.step.micro_batches)
     if "total_real_tokens_in_batch" in call.arguments:
