@@ -3,7 +3,7 @@
 import hashlib
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import chain, islice
@@ -83,8 +83,13 @@ class Corpus:
             )
         return sample
 
-    def decode(self, index: int, frames: Sequence[int]) -> list[np.ndarray]:
-        """uint8 [pictures, height, width, 3] for these entries of `sample(index).frames`, in the order given."""
+    def decode(
+        self, index: int, frames: Sequence[int], into: Mapping[int, np.ndarray] | None = None
+    ) -> list[np.ndarray]:
+        """uint8 [pictures, height, width, 3] for these entries of `sample(index).frames`, in the order given.
+
+        `into` has an array for each of them, which is then filled in place of a new one.
+        """
         selection, row = self._find(index)
         conversation, infos = selection.source.read(row)
         pixels: dict[int, np.ndarray] = {}
@@ -96,9 +101,10 @@ class Corpus:
             if not own:
                 continue
             pixel_format = self.processor.video_format if medium.kind == "video" else self.processor.image_format
+            root, targets = selection.source.root, [into[number] for number in own] if into else None
             try:
                 with self._single_threaded_in_worker():
-                    decoded = decode_views(medium, selection.source.root, info, list(own.values()), pixel_format)
+                    decoded = decode_views(medium, root, info, list(own.values()), pixel_format, targets)
             except DHPError as error:
                 raise BrokenMediaError(f"{self.name(index)}: {error}") from None
             pixels.update(zip(own, decoded, strict=True))

@@ -12,11 +12,16 @@ from megatron_dhp.data.processors.pixels import PixelFormat
 
 
 def decode_views(
-    medium: Medium, root: str, info: MediaInfo, views: Sequence[View], pixel_format: PixelFormat
+    medium: Medium,
+    root: str,
+    info: MediaInfo,
+    views: Sequence[View],
+    pixel_format: PixelFormat,
+    into: Sequence[np.ndarray] | None = None,
 ) -> list[np.ndarray]:
     from megatron_dhp.data.media.reader import read_pictures
 
-    pixels = [np.empty((len(view.pictures), *view.size, 3), np.uint8) for view in views]
+    pixels = list(into or (np.empty((len(view.pictures), *view.size, 3), np.uint8) for view in views))
     uses: dict[int, list[tuple[View, np.ndarray]]] = defaultdict(list)
     for view, targets in zip(views, pixels, strict=True):
         for number, target in zip(view.pictures, targets, strict=True):

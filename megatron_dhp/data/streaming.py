@@ -2,19 +2,19 @@
 
 import hashlib
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
-import torch
 
 from megatron_dhp.data.corpus import BrokenMediaError, Corpus
 from megatron_dhp.data.packing import MicroBatch, Pixels, columns_of, pack
 from megatron_dhp.data.routing import kind_of, route_frames
-from megatron_dhp.data.sample import Sample
+from megatron_dhp.data.sample import Frame
 from megatron_dhp.data.steps import Step, StepPlanner
-from megatron_dhp.data.workers import Ahead
+from megatron_dhp.data.workers import Ahead, shared_bytes
 from megatron_dhp.planner import Group, Problem
 from megatron_dhp.planner.memory import sample_loads
 
@@ -57,19 +57,19 @@ class CorpusSteps:
             route = planner.first_stage and route_frames(samples, batch.layout, planner.tp_rank, planner.tp_size)
             if not route:
                 return batch
-            frames: dict[tuple[int, int], np.ndarray] = {}
+            pixels = _blank_pixels([samples[member].frames[frame] for member, frame in route.encoded])
+            targets = dict(zip(route.encoded, (each for run in pixels for each in run.frames.numpy()), strict=True))
             for member, run in itertools.groupby(sorted(route.encoded), lambda place: place[0]):
-                wanted, number = [frame for _, frame in run], group.samples[member]
+                own, number = {place[1]: targets[place] for place in run}, group.samples[member]
                 try:
-                    decoded = self._corpus.decode(int(indices[number]), wanted)
+                    self._corpus.decode(int(indices[number]), list(own), own)
                 except BrokenMediaError as error:
                     if not self._mask_broken:
                         raise
-                    broken[number], decoded = str(error), _blank(samples[member], wanted)
-                frames.update({(member, frame): pixels for frame, pixels in zip(wanted, decoded, strict=True)})
-            kinds = itertools.groupby(route.encoded, lambda place: kind_of(samples[place[0]].frames[place[1]]))
-            pixels = [Pixels(torch.from_numpy(np.stack([frames[p] for p in run])), video) for (_, video), run in kinds]
-            return replace(batch, route=route, pixels=tuple(pixels))
+                    broken[number] = str(error)
+                    for target in own.values():
+                        target.fill(0)
+            return replace(batch, route=route, pixels=pixels)
 
         names = [self._corpus.name(int(index)) for index in indices]
         step = planner.make_step(self._corpus.sizes(indices), names, load)
@@ -78,5 +78,9 @@ class CorpusSteps:
         return replace(step, digest=digest, broken=broken)
 
 
-def _blank(sample: Sample, frames: Sequence[int]) -> list[np.ndarray]:
-    return [np.zeros((*sample.frames[frame].shape, 3), np.uint8) for frame in frames]
+def _blank_pixels(frames: Sequence[Frame]) -> tuple[Pixels, ...]:
+    """A batch for each run of one kind. They share one block, which reaches the rank whole and without a copy."""
+    runs = [(len(list(run)), shape, video) for (shape, video), run in itertools.groupby(frames, kind_of)]
+    sizes = [count * math.prod(shape) * 3 for count, shape, _ in runs]
+    parts = zip(shared_bytes(sum(sizes)).split(sizes), runs, strict=True)
+    return tuple(Pixels(part.view(count, *shape, 3), video) for part, (count, shape, video) in parts)

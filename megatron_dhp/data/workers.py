@@ -59,6 +59,11 @@ class Ahead[Key: Hashable, Result]:
         self._futures.clear()
 
 
+def shared_bytes(count: int) -> torch.Tensor:
+    """Made in shared memory, as torch's data loader makes its batches: any other tensor is copied there to travel."""
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(torch.UntypedStorage._new_shared(count, device="cpu"))
+
+
 def _start_worker(work: Callable[..., Any], parent: int) -> None:
     global _work
     _work = work

@@ -250,3 +250,12 @@ def test_nothing_opens_a_network_address_or_follows_a_playlist(tmp_path, qwen):
         records.append(llava([{"type": "image_url", "image_url": {"url": f"http://{host}/a.png"}}]))
         assert len(corpus_of(tmp_path, records, qwen, bad_samples="skip")) == 1
         assert not select.select([listener], [], [], 0)[0]
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="it counts threads as Linux lists them")
+def test_reading_a_clip_starts_no_thread(tmp_path):
+    path = str(write_video(tmp_path / "clip.mp4"))
+    pictures = videos.read_video(path, videos.probe_video(path, 0, 0, 10), [0, 5])
+    before = set(os.listdir("/proc/self/task"))
+    assert next(pictures).shape == (64, 64, 3)
+    assert set(os.listdir("/proc/self/task")) <= before

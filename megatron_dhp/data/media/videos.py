@@ -20,6 +20,8 @@ _CONTAINERS = "mov,matroska,avi,flv,mpegts,mpeg,ogg,asf,gif,apng,h264,hevc,m4v,m
 _OPTIONS = {"protocol_whitelist": "file", "format_whitelist": _CONTAINERS}
 # Older PyAV refuses a file whose title is not UTF-8 unless told not to; newer PyAV has dropped the argument.
 _LENIENT: dict[str, Any] = {"metadata_errors": "ignore"} if "metadata_errors" in (av.open.__doc__ or "") else {}
+# Newer PyAV would start a thread on every core to convert each clip's colours.
+_ONE_THREAD: dict[str, Any] = {"threads": 1} if "threads" in (VideoReformatter.reformat.__doc__ or "") else {}
 _TOLERANCE = 1e-6  # seconds, so that a picture exactly at the start time is in and one at the end time is out
 
 
@@ -55,7 +57,8 @@ def read_video(path: str, info: MediaInfo, pictures: Sequence[int]) -> Iterator[
     """The given pictures, which ascend, as upright uint8 [height, width, 3]."""
     reformatter = VideoReformatter()
     for frame in _seek_frames(path, info, pictures) if info.times else _count_frames(path, info, pictures):
-        yield np.ascontiguousarray(np.rot90(reformatter.reformat(frame, format="rgb24").to_ndarray(), info.turns))
+        picture = reformatter.reformat(frame, format="rgb24", **_ONE_THREAD).to_ndarray()
+        yield np.ascontiguousarray(np.rot90(picture, info.turns) if info.turns else picture)
 
 
 @contextmanager
