@@ -1,9 +1,10 @@
 """Keeps a CPU rank's core for training: the allocator and gloo would each take a few percent of it."""
 
+import contextlib
 import ctypes
 import os
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from megatron_dhp.hosts.patching import Hook
@@ -22,13 +23,25 @@ def keep_freed_memory() -> None:
         libc.mallopt(mmap_threshold, 32 << 20)
 
 
+@contextlib.contextmanager
+def _new_threads_wait_their_turn() -> Iterator[None]:
+    """Gloo's polling thread spins on a connection's lock, for a whole time slice if it has displaced the holder."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(AttributeError, OSError):  # only Linux has this policy, and a sandbox may deny it
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
+
+
 def _share_gloo_device(initialise: Callable[..., None], group: Any, *args: Any, **kwargs: Any) -> None:
     """Each gloo device has a thread that wakes every 10 ms, and Megatron makes dozens of groups."""
     given = {name for name, value in kwargs.items() if value is not False}
     if len(args) != 3 or given != {"timeout"} or any(map(os.environ.get, _LISTENER_PER_GROUP)):
         initialise(group, *args, **kwargs)
     elif (first := _first_options.get(os.getpid())) is None:
-        initialise(group, *args, **kwargs)
+        with _new_threads_wait_their_turn():
+            initialise(group, *args, **kwargs)
         _first_options[os.getpid()] = group.options
     else:
         options = type(first)()

@@ -1,3 +1,6 @@
+import contextlib
+import os
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
@@ -9,7 +12,15 @@ from tests import ranks
 
 
 def polling_threads():
-    return sum(task.read_text().startswith("gloo_tcp_loop") for task in Path("/proc/self/task").glob("*/comm"))
+    """The scheduling policy of each."""
+    tasks = [name.parent for name in Path("/proc/self/task").glob("*/comm") if "gloo_tcp_loop" in name.read_text()]
+    return [os.sched_getscheduler(int(task.name)) for task in tasks]
+
+
+def policy_after_asking_for_batch():
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    return os.sched_getscheduler(0)
 
 
 def many_groups():
@@ -28,9 +39,12 @@ def many_groups():
         with pytest.raises(RuntimeError, match="2000ms"):
             dist.all_reduce(torch.ones(1), group=impatient)
     dist.barrier()
-    return threads, [value.item() for value in values]
+    return threads, os.sched_getscheduler(0), [value.item() for value in values]
 
 
 @pytest.mark.skipif(not Path("/proc/self/task").is_dir(), reason="it counts threads as Linux lists them")
 def test_groups_share_one_polling_thread_and_keep_their_own_traffic_and_timeouts():
-    assert ranks.run(many_groups, 2, timeout=60) == [(1, [2 * number + 1 for number in range(8)])] * 2
+    with ThreadPoolExecutor(1) as thread:
+        patient = thread.submit(policy_after_asking_for_batch).result()
+    expected = [patient], os.sched_getscheduler(0), [2 * number + 1 for number in range(8)]
+    assert ranks.run(many_groups, 2, timeout=60) == [expected] * 2
