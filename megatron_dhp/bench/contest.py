@@ -9,15 +9,20 @@ CONTENDERS = (ONE_RANK, "static", "paper", "default")
 class Turn(NamedTuple):
     solver: str
     batch: int
-    round: int | None  # None for the step that warms up
+    round: int | None  # None for the steps that warm up
 
 
 def turns(batches: int, rounds: int) -> list[Turn]:
-    """A solver runs all batches in a row, so that the work done ahead for a step is mostly charged to its solver."""
+    """A solver runs all batches in a row, so that the work done ahead for a step is mostly charged to its solver.
+
+    The step before one rank's turn is slowed, as a single worker then decodes a whole batch. So one rank opens each
+    round, and the others take turns to close it.
+    """
+    others = CONTENDERS[1:]
     counted = [
-        Turn(CONTENDERS[(place + number) % len(CONTENDERS)], batch, number)
+        Turn(solver, batch, number)
         for number in range(rounds)
-        for place in range(len(CONTENDERS))
+        for solver in (ONE_RANK, *others[number % len(others) :], *others[: number % len(others)])
         for batch in range(batches)
     ]
-    return [Turn("static", batches - 1, None), *counted]
+    return [Turn("static", batches - 1, None), Turn(ONE_RANK, batches - 1, None), *counted]

@@ -13,7 +13,7 @@ TOKENS, SECONDS = 600, {"one_rank": 6.0, "static": 4.0, "paper": 5.0, "default":
 def results_of(slowed_by):
     """Calibration met a machine that was 10% slow, and each plan is predicted exactly but for that."""
     timed = []
-    for turn in turns(batches=2, rounds=3)[1:]:
+    for turn in turns(batches=2, rounds=3)[2:]:
         seconds, ranks = SECONDS[turn.solver] * slowed_by(turn), 1 if turn.solver == "one_rank" else 2
         step = {
             "sizes": [[TOKENS, 0, 0]],
@@ -36,6 +36,12 @@ def test_the_fastest_runs_see_through_a_disturbance_in_every_round():
     assert results["tokens_per_second"]["default"] == pytest.approx(undisturbed["default"] / 1.5)
     assert results["estimate_error"] == pytest.approx(0.45)
     assert "The machine is disturbed" in describe(results)
+
+
+def test_each_solver_precedes_the_lone_rank_equally_often():
+    order = [turn.solver for turn in turns(batches=1, rounds=4) if turn.round is not None]
+    assert sorted(order[:4]) == sorted(SECONDS) and order[::4] == ["one_rank"] * 4
+    assert sorted(order[3:-1:4]) == ["default", "paper", "static"]
 
 
 def test_a_steady_machine_gets_no_warning():

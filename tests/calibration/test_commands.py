@@ -72,8 +72,8 @@ def test_bench_trains_the_same_batches_under_every_solver(tmp_path, monkeypatch,
     assert all(len(rounds) == 2 and min(rounds) > 0 for rounds in results["tokens_per_second_by_round"].values())
     assert 0 <= results["plan_wait_share"] < 1 and results["estimate_error"] > 0
     assert "static, degree 2" in describe(results)
-    steps = [json.loads(line) for line in (tmp_path / "steps.jsonl").read_text().splitlines()][1:]
-    alone, together = steps[:2], steps[2:14]
+    steps = [json.loads(line) for line in (tmp_path / "steps.jsonl").read_text().splitlines()][2:]
+    alone, together = steps[:2], steps[2:8] + steps[10:]
     assert {tuple(group["ranks"]) for step in alone for batch in step["micro_batches"] for group in batch} == {(0,)}
     assert len(steps) == 16 and alone[0]["sizes"] != alone[1]["sizes"]
     for step, same in zip(together, alone[:2] * 6, strict=True):
