@@ -32,7 +32,20 @@ def test_a_quiet_machine_needs_only_the_first_rounds():
 def test_disturbances_in_half_of_all_runs_change_the_scale_alone(groups, seed):
     timings = time_in_rounds(Machine(groups, 0.5, seed).run, TRUE, 3, 12)
     assert np.abs(timings.undisturbed / TRUE - 1).mean() < 0.02
+    assert np.abs(timings.typical / timings.slowdown / TRUE - 1).mean() < 0.02
     assert timings.slowdown > (1.1 if groups > 1 else 0.99) and timings.noise > 0.02
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_speed_that_wanders_for_the_whole_time_bends_no_proportion(seed):
+    chance = np.random.default_rng(seed)
+    pace = iter(np.exp(np.cumsum(chance.normal(0, 0.01, 1000) + chance.choice([-0.3, 0.3, *[0] * 30], 1000))))
+    shares = time_in_rounds(lambda seconds: np.full(2, seconds * next(pace)), TRUE, 3, 3).typical / TRUE
+    assert np.abs(shares / np.median(shares) - 1).mean() < 0.02
+
+
+def test_ranks_go_on_while_any_of_them_is_in_doubt():
+    assert time_in_rounds(Machine(groups=2).run, TRUE, 3, 5, largest=lambda own: 1.0).rounds == 5
 
 
 def test_a_machine_that_never_settles_gets_twice_the_time_of_the_first_rounds():

@@ -47,7 +47,7 @@ def relative_errors(problem: Problem, trials: Sequence[Trial], seconds: Sequence
 
 
 def typical_seconds(rounds: np.ndarray, fastest: np.ndarray | None = None) -> np.ndarray:
-    """For [rounds, cases]. Noise only adds time, so the fastest runs give the proportions, and medians the scale."""
+    """For [rounds, cases]. Medians give the scale, and `fastest` the proportions: unless given, the fastest runs."""
     fastest = rounds.min(axis=0) if fastest is None else fastest
     return fastest * np.median(np.median(rounds, axis=0) / fastest)
 

@@ -1,23 +1,23 @@
-"""Repeats trials until their times can be told from the machine's disturbances, which only ever add time."""
+"""Repeats trials until their times can be told from the machine's disturbances."""
 
-import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from megatron_dhp.hosts.calibration.fit import noise_of, typical_seconds
+from megatron_dhp.hosts.calibration.proportions import Run, by_fastest, proportions
 
 _ENOUGH_SECONDS = 20.0  # further rounds are run only until then, or for as long as the first ones took
-_AGREEING = 1.02
+_SETTLED = 0.015
 
 
 @dataclass(frozen=True, kw_only=True)
 class Timings:
-    undisturbed: np.ndarray  # seconds, by trial
-    typical: np.ndarray  # in the same proportions, but until the slowest group of a typical run has finished
+    undisturbed: np.ndarray  # seconds, by trial, in its fastest runs
+    typical: np.ndarray  # until the slowest group of a typical run has finished
     noise: float | None
-    rounds: int  # of the trial that ran most often
+    rounds: int
 
     @property
     def slowdown(self) -> float:
@@ -25,37 +25,34 @@ class Timings:
 
 
 def time_in_rounds[Trial](
-    run: Callable[[Trial], np.ndarray], trials: Sequence[Trial], fewest: int, most: int
+    run: Callable[[Trial], np.ndarray],
+    trials: Sequence[Trial],
+    fewest: int,
+    most: int,
+    largest: Callable[[float], float] = float,
 ) -> Timings:
-    """`run` gives the seconds of each group that runs the trial. They are alike on all ranks, and so is each choice.
+    """`run` gives the seconds of each group that runs the trial, alike on all ranks.
 
-    Each round takes another order, so that a slow spell of the machine bends no curve.
+    Each round takes another order, so that a slow spell of the machine bends no curve. `largest` is over all ranks:
+    machines may round differently, and must still stop together.
     """
-    chance, runs = np.random.default_rng(0), [list[np.ndarray]() for _ in trials]
-    spent, allowed = 0.0, np.inf
-    for done in range(most):
-        if done == fewest:
-            allowed = max(_ENOUGH_SECONDS, 2 * spent)
-        for number in chance.permutation(len(trials)):
-            if done < fewest or (spent < allowed and not _is_settled(runs[number])):
-                runs[number].append(run(trials[number]))
-                spent += runs[number][-1].max()
-    undisturbed = np.array([_undisturbed(own) for own in runs])
-    slowest = np.array([[groups.max() for groups in own[:fewest]] for own in runs]).T
+    chance, rounds = np.random.default_rng(0), list[list[Run]]()
+
+    def add_round() -> float:
+        rounds.append([Run(number, run(trials[number])) for number in chance.permutation(len(trials)).tolist()])
+        return sum(float(each.seconds.max()) for each in rounds[-1])
+
+    spent = sum(add_round() for _ in range(fewest))
+    allowed = max(_ENOUGH_SECONDS, 2 * spent)
+    while len(rounds) < most and spent * (1 + 0.5 / len(rounds)) < allowed:
+        if largest(proportions(rounds).doubt) <= _SETTLED:
+            break
+        spent += add_round()
+    in_order = [sorted(each, key=lambda one: one.trial) for each in rounds]
+    slowest = np.array([[one.seconds.max() for one in each] for each in in_order])
     return Timings(
-        undisturbed=undisturbed,
-        typical=typical_seconds(slowest, undisturbed),
+        undisturbed=by_fastest([one for each in rounds for one in each]),
+        typical=typical_seconds(slowest, proportions(rounds).times),
         noise=noise_of(slowest),
-        rounds=max(map(len, runs)),
+        rounds=len(rounds),
     )
-
-
-def _undisturbed(runs: Sequence[np.ndarray]) -> float:
-    """Each group's fastest run. Of those the middle one, since the fastest group may have had a link to itself."""
-    return statistics.median_low(np.min(runs, axis=0).tolist())
-
-
-def _is_settled(runs: Sequence[np.ndarray]) -> bool:
-    """The odd runs and the even ones tell the same."""
-    halves = [_undisturbed(half) for half in (runs[::2], runs[1::2]) if half]
-    return len(halves) == 2 and max(halves) <= _AGREEING * min(halves)

@@ -67,7 +67,7 @@ def _measure(rig: Rig, problem: Problem, blank: Profile, backend: Any) -> Profil
     designer = Designer(problem, rig.frame)
     load = _largest_quick_load(rig, designer, min(load, LARGEST_TRIAL))
     fitted, held_out = designer.for_fit(load), designer.held_out(load)
-    timings = time_in_rounds(rig.run_groups, [*fitted, *held_out], FEWEST_ROUNDS, MOST_ROUNDS)
+    timings = time_in_rounds(rig.run_groups, [*fitted, *held_out], FEWEST_ROUNDS, MOST_ROUNDS, rig.largest)
     seconds = timings.typical
     cost = fit_cost(problem, fitted, seconds[: len(fitted)].tolist())
     if not (timed_frames := any(size[2] for trial in fitted for size in trial.sizes)):
