@@ -80,6 +80,8 @@ class CorpusSteps:
 
 def _blank_pixels(frames: Sequence[Frame]) -> tuple[Pixels, ...]:
     """A batch for each run of one kind. They share one block, which reaches the rank whole and without a copy."""
+    if not frames:
+        return ()
     runs = [(len(list(run)), shape, video) for (shape, video), run in itertools.groupby(frames, kind_of)]
     sizes = [count * math.prod(shape) * 3 for count, shape, _ in runs]
     parts = zip(shared_bytes(sum(sizes)).split(sizes), runs, strict=True)

@@ -21,7 +21,7 @@ _CONFIG_KEYS = (
     *("recompute_granularity", "recompute_method", "recompute_num_layers", "recompute_modules"),
 )
 _DDP_KEYS = ("use_distributed_optimizer", "overlap_grad_reduce", "grad_reduce_in_fp32")
-_MUCH_NOISE = 0.1
+_MUCH_NOISE = _MUCH_ERROR = 0.05
 _NEGLIGIBLE_LOSS = 0.03  # of the room for activations; the budget's margin covers it
 
 
@@ -81,7 +81,7 @@ def describe_profile(session: "Session", profile: Profile) -> list[str]:
             f"costs: mean error {quality['error']:.1%} on micro-batches held out of the fit; "
             f"repeats of one micro-batch differ by {quality['noise']:.1%}"
         )
-    if quality.get("noise", 0) > _MUCH_NOISE:
+    if quality.get("noise", 0) > _MUCH_NOISE and quality.get("error", 1) > _MUCH_ERROR:
         lines.append("warning: the timings were noisy, so plans may be unbalanced: calibrate again on idle machines")
     if "seconds_per_patch" in quality.get("estimated", ()):
         lines.append("costs: no frame was timed, so the vision encoder's cost is scaled from its dimensions")

@@ -48,3 +48,20 @@ def test_groups_share_one_polling_thread_and_keep_their_own_traffic_and_timeouts
         patient = thread.submit(policy_after_asking_for_batch).result()
     expected = [patient], os.sched_getscheduler(0), [2 * number + 1 for number in range(8)]
     assert ranks.run(many_groups, 2, timeout=60) == [expected] * 2
+
+
+def groups_that_connect_lazily():
+    from megatron_dhp.hosts import cpu
+
+    os.environ["TORCH_GLOO_LAZY_INIT"] = "1"
+    cpu.enable()
+    dist.init_process_group("gloo")
+    value = torch.ones(1)
+    for group in [dist.new_group() for _ in range(2)]:
+        dist.all_reduce(value, group=group)
+    return len(polling_threads()), value.item()
+
+
+@pytest.mark.skipif(not Path("/proc/self/task").is_dir(), reason="it counts threads as Linux lists them")
+def test_groups_that_connect_lazily_keep_a_listener_each():
+    assert ranks.run(groups_that_connect_lazily, 2, timeout=60) == [(3, 4)] * 2
