@@ -83,16 +83,14 @@ class Corpus:
             )
         return sample
 
-    def decode(
-        self, index: int, frames: Sequence[int], into: Mapping[int, np.ndarray] | None = None
-    ) -> list[np.ndarray]:
+    def decode(self, index: int, frames: Sequence[int] | Mapping[int, np.ndarray]) -> list[np.ndarray]:
         """uint8 [pictures, height, width, 3] for these entries of `sample(index).frames`, in the order given.
 
-        `into` has an array for each of them, which is then filled in place of a new one.
+        Where they are mapped to arrays, those are filled in place of new ones.
         """
         selection, row = self._find(index)
         conversation, infos = selection.source.read(row)
-        pixels: dict[int, np.ndarray] = {}
+        root, pixels = selection.source.root, dict[int, np.ndarray]()
         first, asked = 0, set(map(int, frames))
         for medium, info in zip(conversation.media, infos, strict=True):
             views = self.processor.show(medium, info, selection.frame_cap(row)).views
@@ -101,7 +99,7 @@ class Corpus:
             if not own:
                 continue
             pixel_format = self.processor.video_format if medium.kind == "video" else self.processor.image_format
-            root, targets = selection.source.root, [into[number] for number in own] if into else None
+            targets = [frames[number] for number in own] if isinstance(frames, Mapping) else None
             try:
                 with self._single_threaded_in_worker():
                     decoded = decode_views(medium, root, info, list(own.values()), pixel_format, targets)

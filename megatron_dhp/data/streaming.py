@@ -62,7 +62,7 @@ class CorpusSteps:
             for member, run in itertools.groupby(sorted(route.encoded), lambda place: place[0]):
                 own, number = {place[1]: targets[place] for place in run}, group.samples[member]
                 try:
-                    self._corpus.decode(int(indices[number]), list(own), own)
+                    self._corpus.decode(int(indices[number]), own)
                 except BrokenMediaError as error:
                     if not self._mask_broken:
                         raise
