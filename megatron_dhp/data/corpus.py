@@ -90,7 +90,8 @@ class Corpus:
         """
         selection, row = self._find(index)
         conversation, infos = selection.source.read(row)
-        root, pixels = selection.source.root, dict[int, np.ndarray]()
+        root = selection.source.root
+        pixels: dict[int, np.ndarray] = {}
         first, asked = 0, set(map(int, frames))
         for medium, info in zip(conversation.media, infos, strict=True):
             views = self.processor.show(medium, info, selection.frame_cap(row)).views

@@ -59,8 +59,9 @@ class CorpusSteps:
                 return batch
             pixels = _blank_pixels([samples[member].frames[frame] for member, frame in route.encoded])
             targets = dict(zip(route.encoded, (each for run in pixels for each in run.frames.numpy()), strict=True))
-            for member, run in itertools.groupby(sorted(route.encoded), lambda place: place[0]):
-                own, number = {place[1]: targets[place] for place in run}, group.samples[member]
+            for member, places in itertools.groupby(sorted(route.encoded), lambda place: place[0]):
+                number = group.samples[member]
+                own = {frame: targets[member, frame] for _, frame in places}
                 try:
                     self._corpus.decode(int(indices[number]), own)
                 except BrokenMediaError as error:

@@ -46,10 +46,10 @@ def relative_errors(problem: Problem, trials: Sequence[Trial], seconds: Sequence
     return np.array([trial.predicted_seconds(problem) for trial in trials]) / np.array(seconds) - 1
 
 
-def typical_seconds(rounds: np.ndarray, fastest: np.ndarray | None = None) -> np.ndarray:
-    """For [rounds, cases]. Medians give the scale, and `fastest` the proportions: unless given, the fastest runs."""
-    fastest = rounds.min(axis=0) if fastest is None else fastest
-    return fastest * np.median(np.median(rounds, axis=0) / fastest)
+def typical_seconds(rounds: np.ndarray, proportions: np.ndarray | None = None) -> np.ndarray:
+    """For [rounds, cases]: the cases' proportions, by default those of their fastest runs, at the medians' scale."""
+    proportions = rounds.min(axis=0) if proportions is None else proportions
+    return proportions * np.median(np.median(rounds, axis=0) / proportions)
 
 
 def noise_of(rounds: np.ndarray) -> float | None:

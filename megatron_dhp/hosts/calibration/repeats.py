@@ -9,7 +9,7 @@ from megatron_dhp.hosts.calibration.fit import noise_of, typical_seconds
 from megatron_dhp.hosts.calibration.proportions import Run, by_fastest, proportions
 
 _ENOUGH_SECONDS = 20.0  # further rounds are run only until then, or for as long as the first ones took
-_SETTLED = 0.015
+_SETTLED = 0.015  # a doubt this small leaves most of the 5% error that a fit may have to its formula
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,8 +44,9 @@ def time_in_rounds[Trial](
 
     spent = sum(add_round() for _ in range(fewest))
     allowed = max(_ENOUGH_SECONDS, 2 * spent)
-    while len(rounds) < most and spent * (1 + 0.5 / len(rounds)) < allowed:
-        if largest(proportions(rounds).doubt) <= _SETTLED:
+    while len(rounds) < most:
+        midway_through_next = spent + spent / len(rounds) / 2
+        if midway_through_next >= allowed or largest(proportions(rounds).doubt) <= _SETTLED:
             break
         spent += add_round()
     in_order = [sorted(each, key=lambda one: one.trial) for each in rounds]
