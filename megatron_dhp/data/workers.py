@@ -68,6 +68,7 @@ def _start_worker(work: Callable[..., Any], parent: int) -> None:
     global _work
     _work = work
     gc.freeze()  # collecting a device tensor that came with the fork would abort the worker
+    gc.enable()  # under --manual-gc only the rank collects, and some PyAV releases leave cycles for every frame
     torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the rank may still finish a step and save; then it ends us
