@@ -16,6 +16,7 @@ from megatron_dhp.planner.profile import Profile
 
 # No weights are loaded, and they barely move, so that every round does the same arithmetic.
 _FLAGS = ("--dhp", "--random-init", "--lr", "1e-6", "--lr-decay-style", "constant", "--log-interval", "10")
+_NO_PAUSES = "--manual-gc"  # or a full collection stalls whichever contender has the turn
 _SET_BY_THE_BENCH = (
     *("--dhp-solver", "--dhp-static-degree", "--dhp-profile", "--dhp-calibrate-only", "--dhp-step-log", "--dhp-config"),
     *("--train-iters", "--train-samples", "--eval-iters", "--load", "--save"),
@@ -25,7 +26,7 @@ _SET_BY_THE_BENCH = (
 def run_bench(
     folder: Path, ranks: int, batches: int, rounds: int, extra: Sequence[str], *, cpu: bool
 ) -> dict[str, Any]:
-    flags = [*_FLAGS, "--eval-iters", "0", *_write_workload(folder, ranks, batches, extra, cpu), *extra]
+    flags = [*_FLAGS, _NO_PAUSES, "--eval-iters", "0", *_write_workload(folder, ranks, batches, extra, cpu), *extra]
     order, log, profile = turns(batches, rounds), folder / "steps.jsonl", folder / "profile.json"
     flags += ["--train-iters", str(len(order)), "--dhp-step-log", str(log)]
     flags += ["--dhp-calibrate", "--dhp-profile", str(profile)]
