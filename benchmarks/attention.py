@@ -22,10 +22,10 @@ from torch import Tensor
 from megatron_dhp.runtime.device import synchronize
 from megatron_dhp.runtime.groups import RankPool
 from megatron_dhp.runtime.kernels import KERNEL_NAMES, select_kernel
-from megatron_dhp.verify.checks import from_all_ranks
-from megatron_dhp.verify.run import join_job
-from megatron_dhp.verify.speed import Attend, Heads, ours, torch_unsplit
-from megatron_dhp.verify.stand_ins import cut_off_pool
+from megatron_dhp.tools.verify.checks import from_all_ranks
+from megatron_dhp.tools.verify.run import join_job
+from megatron_dhp.tools.verify.speed import Attend, Heads, ours, torch_unsplit
+from megatron_dhp.tools.verify.stand_ins import cut_off_pool
 
 
 def sample_lengths(tokens: int, samples: int) -> list[int]:

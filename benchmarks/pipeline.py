@@ -11,13 +11,14 @@ import time
 from dataclasses import replace
 from itertools import pairwise
 from statistics import mean
-from typing import Any
+from typing import Any, TypeAlias
 
 from megatron_dhp.pipeline import parse_problem, plan_pipeline
 from megatron_dhp.pipeline.costs import SiteCosts
 from megatron_dhp.pipeline.problem import Link, Problem
 
-type Placement = list[tuple[str, int, int, int]]  # of each stage: site, first layer, the layer after its last, replicas
+# For each stage: site, first layer, the layer after its last, replicas.
+Placement: TypeAlias = list[tuple[str, int, int, int]]
 
 LAYERS, GPUS, MICRO_BATCHES, SEEDS = 96, 32, 32, 5
 

@@ -14,9 +14,9 @@ import numpy as np
 
 from megatron_dhp.errors import DHPError
 from megatron_dhp.planner import Problem, bound_seconds
-from megatron_dhp.reports import peers
-from megatron_dhp.reports.scenario import add_scenario_arguments, count, load_scenario
-from megatron_dhp.reports.wording import describe_lengths
+from megatron_dhp.tools.simulate import peers
+from megatron_dhp.tools.simulate.scenario import add_scenario_arguments, count, load_scenario
+from megatron_dhp.tools.simulate.wording import describe_lengths
 
 
 def compare(problem: Problem, steps: list[np.ndarray]) -> dict[str, peers.Result | None]:

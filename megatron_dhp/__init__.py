@@ -4,15 +4,15 @@ import importlib
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from megatron_dhp.config import DHPConfig
+from megatron_dhp.config.dhp import DHPConfig
+from megatron_dhp.config.rules import validate
 from megatron_dhp.errors import DHPError
-from megatron_dhp.validation import validate
 
 if TYPE_CHECKING:
-    from megatron_dhp.data.adapters import LoadedSample, megatron_samples
-    from megatron_dhp.data.sample import Frame
-    from megatron_dhp.models.attention import stock_attention
-    from megatron_dhp.models.features import place_features
+    from megatron_dhp.batch.adapters import LoadedSample, megatron_samples
+    from megatron_dhp.batch.sample import Frame
+    from megatron_dhp.mcore.attention import stock_attention
+    from megatron_dhp.mcore.features import place_features
     from megatron_dhp.planner import CostModel
 
 __version__ = "0.1.0"
@@ -29,11 +29,11 @@ __all__ = [
     "validate",
 ]
 _LOADED_ON_USE = {
-    "Frame": "data.sample",
-    "LoadedSample": "data.adapters",
-    "megatron_samples": "data.adapters",
-    "place_features": "models.features",
-    "stock_attention": "models.attention",
+    "Frame": "batch.sample",
+    "LoadedSample": "batch.adapters",
+    "megatron_samples": "batch.adapters",
+    "place_features": "mcore.features",
+    "stock_attention": "mcore.attention",
 }
 
 

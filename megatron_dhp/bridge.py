@@ -4,11 +4,11 @@ import importlib.util
 import sys
 from typing import TYPE_CHECKING, Any
 
-from megatron_dhp.documents import FilePath
 from megatron_dhp.errors import DHPError
+from megatron_dhp.files import FilePath
 
 if TYPE_CHECKING:
-    from megatron_dhp.data.adapters import Adapter
+    from megatron_dhp.batch.adapters import Adapter
 
 __all__ = ["enable", "install", "load_config", "uninstall"]
 

@@ -43,7 +43,7 @@ def _run(script: Path) -> None:
     sys.argv = sys.argv[1:]
     sys.path.insert(0, str(script.resolve().parent))
 
-    from megatron_dhp.hosts import mindspeed
+    from megatron_dhp.mcore import mindspeed
     from megatron_dhp.runtime.device import accelerator
 
     mindspeed.activate()

@@ -4,14 +4,14 @@ import os
 import sys
 
 from megatron_dhp.errors import DHPError
-from megatron_dhp.hosts import mindspeed
+from megatron_dhp.mcore import mindspeed
 
 
 def main() -> int:
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron demands it under TP and CP, before CUDA starts
     try:
         mindspeed.activate()  # on Ascend it must come before Megatron is imported
-        from megatron_dhp.hosts.vlm.training import pretrain
+        from megatron_dhp.finetune.training import pretrain
 
         pretrain()
     except DHPError as error:

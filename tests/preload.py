@@ -14,8 +14,5 @@ if not torch.cuda.is_available():
         import transformers.models.qwen3_vl.modeling_qwen3_vl  # noqa: F401
         from transformers import AutoConfig, AutoTokenizer, Qwen2Tokenizer  # noqa: F401
 
-        import megatron_dhp.hosts.megatron_lm.hooks
-        import megatron_dhp.hosts.vlm.training
-        import megatron_dhp.models.internvl  # noqa: F401
 
 gc.freeze()  # else every rank walks, and so copies, all that was imported

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from megatron_dhp import DHPError
-from megatron_dhp.documents import atomic_write, check_keys, load_json, load_yaml, read_text, where
+from megatron_dhp.files import atomic_write, check_keys, load_json, load_yaml, read_text, where
 
 
 @pytest.fixture

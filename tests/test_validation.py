@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 import megatron_dhp
-from megatron_dhp import validation
 from megatron_dhp.cli import main
-from megatron_dhp.unsupported import UNSUPPORTED
+from megatron_dhp.config import rules as validation
+from megatron_dhp.config.unsupported import UNSUPPORTED
 
 CP4 = "--context-parallel-size 4"
 HIERARCHY = "--cp-comm-type a2a+p2p --hierarchical-context-parallel-sizes"

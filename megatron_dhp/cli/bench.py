@@ -7,11 +7,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from megatron_dhp.bench.results import describe
-from megatron_dhp.bench.run import run_bench
 from megatron_dhp.errors import DHPError
-from megatron_dhp.hosts.local import natural_ranks, scratch_folder
+from megatron_dhp.local_ranks import natural_ranks, scratch_folder
 from megatron_dhp.runtime.device import accelerator
+from megatron_dhp.tools.bench.results import describe
+from megatron_dhp.tools.bench.run import run_bench
 
 _MOST_CPU_RANKS = 8  # the batch grows with the ranks, and so does the run on one rank
 

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatron_dhp import pretrain_vlm
-from megatron_dhp.config import add_dhp_arguments
+from megatron_dhp.config.dhp import add_dhp_arguments
 from megatron_dhp.demo.clips import write_demo_data
 from megatron_dhp.demo.job import demo_flags
 from megatron_dhp.errors import DHPError
-from megatron_dhp.hosts.local import natural_ranks, scratch_folder, train_locally
+from megatron_dhp.local_ranks import natural_ranks, scratch_folder, train_locally
 from megatron_dhp.planner.profile import check_destination
 from megatron_dhp.recipes.arguments import add_recipe_argument, apply_recipes
 

@@ -4,13 +4,13 @@ import argparse
 import difflib
 from collections.abc import Sequence
 
-from megatron_dhp.config import DHPConfig, add_dhp_arguments
+from megatron_dhp.config.dhp import DHPConfig, add_dhp_arguments
+from megatron_dhp.config.rules import validate
+from megatron_dhp.config.unsupported import UNSUPPORTED, UNSUPPORTED_CHOICES, UNSUPPORTED_IN_SCRIPTS
 from megatron_dhp.data.settings import DataSettings, add_data_arguments
 from megatron_dhp.errors import DHPError
 from megatron_dhp.recipes.arguments import add_recipe_argument, apply_recipes, naming_sources
 from megatron_dhp.recipes.files import shipped_recipes
-from megatron_dhp.unsupported import UNSUPPORTED, UNSUPPORTED_CHOICES, UNSUPPORTED_IN_SCRIPTS
-from megatron_dhp.validation import validate
 
 
 def main(argv: Sequence[str]) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from megatron_dhp.demo.job import demo_flags
 from megatron_dhp.errors import DHPError
-from megatron_dhp.hosts.local import train_locally
+from megatron_dhp.local_ranks import train_locally
 
 _WORTH_SHOWING = re.compile(r"\[dhp\]|\| +consumed samples|loss at iteration|(?i:indexing)|successfully (saved|loaded)")
 

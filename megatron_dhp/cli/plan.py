@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from megatron_dhp.documents import atomic_write, load_json
 from megatron_dhp.errors import DHPError
+from megatron_dhp.files import atomic_write, load_json
 from megatron_dhp.planner import SOLVERS, Problem, bound_seconds, check_fit, solve, step_seconds
 from megatron_dhp.planner.sizes import size_array
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from megatron_dhp.planner import step_seconds
 from megatron_dhp.planner.timing import idle_share
-from megatron_dhp.reports import pictures
-from megatron_dhp.reports.cluster import longest_like
-from megatron_dhp.reports.peers import run_static
-from megatron_dhp.reports.run_log import Run, read_run
-from megatron_dhp.reports.wording import describe_layout, describe_lengths
+from megatron_dhp.tools.report import pictures
+from megatron_dhp.tools.report.run_log import Run, read_run
+from megatron_dhp.tools.simulate.cluster import longest_like
+from megatron_dhp.tools.simulate.peers import run_static
+from megatron_dhp.tools.simulate.wording import describe_layout, describe_lengths
 
 
 def main(argv: Sequence[str]) -> int:

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from megatron_dhp.planner import bound_seconds, step_seconds
-from megatron_dhp.reports import peers, pictures
-from megatron_dhp.reports.peers import Result
-from megatron_dhp.reports.scenario import Scenario, add_scenario_arguments, count, load_scenario
-from megatron_dhp.reports.wording import describe_layout, describe_lengths
+from megatron_dhp.tools.report import pictures
+from megatron_dhp.tools.simulate import peers
+from megatron_dhp.tools.simulate.peers import Result
+from megatron_dhp.tools.simulate.scenario import Scenario, add_scenario_arguments, count, load_scenario
+from megatron_dhp.tools.simulate.wording import describe_layout, describe_lengths
 
 FORMAT_VERSION = 1
 _WORTHWHILE = 1.01  # a smaller predicted gain is within the cost model's error

@@ -18,7 +18,7 @@ def main(argv: Sequence[str]) -> int:
         raise DHPError(f"--kv-heads {arguments.kv_heads} does not divide --heads {arguments.heads}; change one of them")
 
     # Imported late, so that --help and mistakes in the flags need not wait for torch.
-    from megatron_dhp.verify.run import verify
+    from megatron_dhp.tools.verify.run import verify
 
     return 0 if verify(arguments) else 1
 

@@ -7,16 +7,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import chain, islice
-from typing import Self
 
 import numpy as np
 import torch
+from typing_extensions import Self
 
+from megatron_dhp.batch.sample import Sample
 from megatron_dhp.data.decoding import decode_views
 from megatron_dhp.data.index.cache import media_root, open_index
 from megatron_dhp.data.order import stream_order
 from megatron_dhp.data.processors import Processor
-from megatron_dhp.data.sample import Sample
 from megatron_dhp.data.selection import Selection, select
 from megatron_dhp.data.settings import DataSettings
 from megatron_dhp.data.source import Source

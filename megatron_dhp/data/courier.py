@@ -6,11 +6,13 @@ import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
+
+Result = TypeVar("Result")
 
 _ALIGNMENT = 16
 _PATIENCE_SECONDS = 20
@@ -27,7 +29,7 @@ class Courier:
         self._thread = threading.Thread(target=self._work, args=(device,), name="dhp-lookahead", daemon=True)
         self._thread.start()
 
-    def submit[Result](self, task: Callable[[], Result]) -> Future[Result]:
+    def submit(self, task: Callable[[], Result]) -> Future[Result]:
         if self._closed:
             raise RuntimeError("the read-ahead has been closed")
         future: Future[Result] = Future()

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from megatron_dhp.data.adapters import Adapter, LoadedSample, megatron_samples
+from megatron_dhp.batch.adapters import Adapter, LoadedSample, megatron_samples
+from megatron_dhp.batch.delivery import Outline, Seat, address, assemble, check_columns
+from megatron_dhp.batch.steps import Step, StepPlanner
 from megatron_dhp.data.courier import Courier
-from megatron_dhp.data.delivery import Outline, Seat, address, assemble, check_columns
-from megatron_dhp.data.steps import Step, StepPlanner
 from megatron_dhp.errors import DHPError
 from megatron_dhp.planner import Problem, solve, step_seconds
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Self
 
 import numpy as np
+from typing_extensions import Self
 
 from megatron_dhp.data.processors import Processor
 from megatron_dhp.data.settings import DataSettings

@@ -3,7 +3,9 @@
 import argparse
 import math
 from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from megatron_dhp.errors import DHPError
 

@@ -9,11 +9,11 @@ from functools import partial
 
 import numpy as np
 
+from megatron_dhp.batch.packing import MicroBatch, Pixels, columns_of, pack
+from megatron_dhp.batch.routing import kind_of, route_frames
+from megatron_dhp.batch.sample import Frame
+from megatron_dhp.batch.steps import Step, StepPlanner
 from megatron_dhp.data.corpus import BrokenMediaError, Corpus
-from megatron_dhp.data.packing import MicroBatch, Pixels, columns_of, pack
-from megatron_dhp.data.routing import kind_of, route_frames
-from megatron_dhp.data.sample import Frame
-from megatron_dhp.data.steps import Step, StepPlanner
 from megatron_dhp.data.workers import Ahead, shared_bytes
 from megatron_dhp.planner import Group, Problem
 from megatron_dhp.planner.memory import sample_loads

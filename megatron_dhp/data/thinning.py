@@ -4,16 +4,17 @@ import hashlib
 from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 
 from megatron_dhp.data.index.pool import map_in_chunks, progress_bar
 from megatron_dhp.data.processors import Processor
 from megatron_dhp.data.source import Source
-from megatron_dhp.documents import atomic_write
 from megatron_dhp.errors import DHPError
+from megatron_dhp.files import atomic_write
 
-type Limit = Callable[[np.ndarray], np.ndarray]  # sizes [n, 3] to bool [n]: which fit
+Limit: TypeAlias = Callable[[np.ndarray], np.ndarray]  # sizes [n, 3] to bool [n]: which fit
 
 _CAP, _FITTING, _REFUSED, _WIDTH = 0, slice(1, 4), slice(4, 7), 7
 

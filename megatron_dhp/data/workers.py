@@ -10,17 +10,20 @@ import warnings
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 import torch.multiprocessing  # makes tensors travel through shared memory
 
 from megatron_dhp.errors import DHPError
 
+Key = TypeVar("Key", bound=Hashable)
+Result = TypeVar("Result")
+
 _work: Callable[..., Any]
 
 
-class Ahead[Key: Hashable, Result]:
+class Ahead(Generic[Key, Result]):
     """`work(key)` in forked processes. The workers start on first use and never touch a device or a communicator."""
 
     def __init__(self, work: Callable[[Key], Result], workers: int) -> None:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from megatron_dhp.documents import atomic_write
 from megatron_dhp.errors import DHPError
+from megatron_dhp.files import atomic_write
 
 _COLOURS = {"red": (220, 40, 40), "green": (40, 190, 70), "blue": (50, 90, 230), "yellow": (235, 215, 50)}
 _GROUNDS = {"black": (15, 15, 15), "white": (240, 240, 240)}

@@ -4,12 +4,12 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from megatron_dhp.config import DHPConfig, add_dhp_arguments
+from megatron_dhp.config.dhp import DHPConfig, add_dhp_arguments
 from megatron_dhp.data.processors import require_vision_extra
 from megatron_dhp.demo.clips import write_demo_data
 from megatron_dhp.demo.tiny import write_tiny_model
 from megatron_dhp.errors import DHPError
-from megatron_dhp.hosts.local import natural_ranks
+from megatron_dhp.local_ranks import natural_ranks
 from megatron_dhp.recipes.arguments import add_recipe_argument, apply_recipes
 from megatron_dhp.recipes.files import shipped_recipes
 from megatron_dhp.runtime.device import accelerator

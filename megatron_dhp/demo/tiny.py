@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from megatron_dhp.demo.clips import WORDS
-from megatron_dhp.documents import atomic_write
 from megatron_dhp.errors import DHPError
+from megatron_dhp.files import atomic_write
 
 VOCABULARY_SIZE = 512  # with room to spare, and divisible by any tensor-parallel size that the heads allow
 

@@ -57,7 +57,7 @@ class ModelDescription:
     @property
     def tower(self) -> type[VisionTower]:
         module, name = _TOWERS[self.config.model_type]
-        return getattr(importlib.import_module(f"megatron_dhp.models.{module}"), name)
+        return getattr(importlib.import_module(f"megatron_dhp.families.{module}.tower"), name)
 
     @property
     def longest_sample(self) -> int | None:

@@ -6,7 +6,7 @@ from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from torch import nn
 
-from megatron_dhp.models.attention import with_dhp_attention
+from megatron_dhp.mcore.attention import with_dhp_attention
 
 
 def block_spec(config: Any, vp_stage: int | None) -> Any:

@@ -11,8 +11,8 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
-from megatron_dhp.documents import read_text
 from megatron_dhp.errors import DHPError
+from megatron_dhp.files import read_text
 
 _LATEST = "latest_checkpointed_iteration.txt"
 _MODEL_KEY = re.compile(r"(tower|embedding|decoder|output_layer)\.")

@@ -3,10 +3,12 @@
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from megatron_dhp.documents import atomic_write, load_json
+from typing_extensions import Self
+
 from megatron_dhp.errors import DHPError
+from megatron_dhp.files import atomic_write, load_json
 
 FILE_NAME, FORMAT_VERSION = "megatron_dhp.json", 1
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from megatron_dhp.documents import load_json
 from megatron_dhp.errors import DHPError
+from megatron_dhp.files import load_json
 from megatron_dhp.models.weights import EMBEDDING, HEAD
 
 _ROWS_COMPARED = 4096

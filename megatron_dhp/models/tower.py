@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from typing_extensions import Self
 
-from megatron_dhp.data.packing import Pixels
-from megatron_dhp.data.sample import Frame
+from megatron_dhp.batch.packing import Pixels
+from megatron_dhp.batch.sample import Frame
 from megatron_dhp.planner import VisionShape
 
 Normalize = Callable[[Tensor, torch.dtype, bool], Tensor]

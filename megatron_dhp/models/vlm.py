@@ -10,11 +10,11 @@ from megatron.core import tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from torch import Tensor, nn
 
-from megatron_dhp.data.packing import Pixels
-from megatron_dhp.data.routing import FrameRoute
-from megatron_dhp.models.attention import PlannedPack
+from megatron_dhp.batch.packing import Pixels
+from megatron_dhp.batch.routing import FrameRoute
+from megatron_dhp.mcore.attention import PlannedPack
+from megatron_dhp.mcore.features import place_features
 from megatron_dhp.models.description import ModelDescription
-from megatron_dhp.models.features import place_features
 from megatron_dhp.models.layers import block_spec
 from megatron_dhp.models.tower import Normalize, Tuning, VisionTower
 from megatron_dhp.runtime.device import upload

@@ -1,6 +1,7 @@
 """What a stage costs at one site. A stage holds the layers `start` to `stop - 1`; a cut at `l` follows `l` layers."""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 from megatron_dhp.pipeline.plan import Stage
 from megatron_dhp.pipeline.problem import Job, Site
 
-type Floats = NDArray[np.float64]
+Floats: TypeAlias = NDArray[np.float64]
 
 
 def _range_sums(values: Sequence[float]) -> Floats:

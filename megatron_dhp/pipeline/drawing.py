@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from megatron_dhp.documents import FilePath, atomic_write
 from megatron_dhp.errors import DHPError
+from megatron_dhp.files import FilePath, atomic_write
 from megatron_dhp.pipeline.plan import PipelinePlan
 from megatron_dhp.pipeline.report import headline, layer_label
 

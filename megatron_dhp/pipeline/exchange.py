@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from megatron_dhp.documents import FilePath
 from megatron_dhp.errors import DHPError
+from megatron_dhp.files import FilePath
 from megatron_dhp.pipeline.costs import Floats, SiteCosts
 from megatron_dhp.pipeline.launch import Launch
 from megatron_dhp.pipeline.limits import check_job, check_sites, explain_failure

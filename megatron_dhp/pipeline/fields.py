@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from megatron_dhp.documents import check_keys, where
 from megatron_dhp.errors import DHPError
+from megatron_dhp.files import check_keys, where
 
 # Far beyond any real value, and near enough to 1 that no cost overflows or vanishes.
 _SMALLEST, _LARGEST = 1e-30, 1e30

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from megatron_dhp.documents import FilePath, load_json, load_yaml
 from megatron_dhp.errors import DHPError
+from megatron_dhp.files import FilePath, load_json, load_yaml
 from megatron_dhp.pipeline.fields import Fields, as_number
 from megatron_dhp.pipeline.model_layers import MODEL_KEYS, read_model_layers
 from megatron_dhp.pipeline.problem import MAX_LAYERS, Job, Layer, Link, PrePartition, Problem, Site

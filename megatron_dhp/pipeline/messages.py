@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from megatron_dhp.documents import FilePath, atomic_write, load_json
 from megatron_dhp.errors import DHPError
+from megatron_dhp.files import FilePath, atomic_write, load_json
 from megatron_dhp.pipeline.costs import Floats
 from megatron_dhp.pipeline.problem import Job
 from megatron_dhp.pipeline.search import Cut

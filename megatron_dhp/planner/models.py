@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron_dhp.documents import load_json
 from megatron_dhp.errors import DHPError
+from megatron_dhp.files import load_json
 from megatron_dhp.planner import ModelShape, VisionShape
 from megatron_dhp.planner.checks import whole_number
 

@@ -6,7 +6,9 @@ import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from megatron_dhp.errors import DHPError
 

@@ -3,7 +3,9 @@
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from megatron_dhp.errors import DHPError
 from megatron_dhp.planner.checks import fields_from_json, whole_number

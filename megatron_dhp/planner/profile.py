@@ -6,10 +6,12 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from megatron_dhp.documents import FilePath, atomic_write, load_json
+from typing_extensions import Self
+
 from megatron_dhp.errors import DHPError
+from megatron_dhp.files import FilePath, atomic_write, load_json
 from megatron_dhp.planner.checks import fields_from_json, finite_number, whole_number
 from megatron_dhp.planner.cost import CostModel
 from megatron_dhp.planner.estimate import ModelShape, VisionShape

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -16,7 +16,7 @@ class SampleSize(NamedTuple):
     patches: int = 0  # rows of encoder input
 
 
-type Sizes = Sequence[SampleSize] | Sequence[Sequence[int]] | np.ndarray
+Sizes: TypeAlias = Sequence[SampleSize] | Sequence[Sequence[int]] | np.ndarray
 
 
 def size_array(sizes: Sizes) -> np.ndarray:

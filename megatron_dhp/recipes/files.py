@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron_dhp.documents import FilePath, load_yaml, parse_yaml, where
 from megatron_dhp.errors import DHPError
+from megatron_dhp.files import FilePath, load_yaml, parse_yaml, where
 
 _PACKAGE = Path(__file__).parents[1]
 _ASSIGNMENT = re.compile(r"\+{0,2}([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)  # Hydra's + and ++ are accepted

@@ -5,9 +5,9 @@ import typing
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from megatron_dhp.config import SOLVER_NAMES, DHPConfig, flag
+from megatron_dhp.config.dhp import SOLVER_NAMES, DHPConfig, flag
+from megatron_dhp.config.unsupported import UNSUPPORTED
 from megatron_dhp.data.settings import DataSettings
-from megatron_dhp.unsupported import UNSUPPORTED
 
 PRECISIONS = {"bf16_mixed": "bf16", "fp16_mixed": "fp16", "fp32": None}
 

@@ -23,10 +23,10 @@ from megatron.core.transformer.dot_product_attention import DotProductAttention
 
 from megatron_dhp import DHPError
 from megatron_dhp.bridge import enable, install, load_config
+from megatron_dhp.config.unsupported import UNSUPPORTED
 from megatron_dhp.hosts.bridge.samples import BridgeSamples
 from megatron_dhp.recipes.files import shipped_recipes
 from megatron_dhp.recipes.keys import known_keys
-from megatron_dhp.unsupported import UNSUPPORTED
 from tests.bridge.jobs import STEP_FUNCTIONS, Conversations, bridges_own_dataset, tiny_config
 
 

@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 def briefly(ranks_per_node=None):
     """One round of trials. The result holds the problem that this rank trained with."""
-    from megatron_dhp.hosts.calibration import run
-    from megatron_dhp.hosts.session import Session
+    from megatron_dhp.engine.calibration import run
+    from megatron_dhp.engine.session import Session
     from megatron_dhp.runtime import groups
 
     run.FEWEST_ROUNDS = run.MOST_ROUNDS = 1
@@ -78,8 +78,8 @@ class SmallDevice:
 
 def on_a_small_device(capacity):
     """The result also holds the peak of each training step, beside the optimizer's state."""
-    from megatron_dhp.hosts import schedule, sizing
-    from megatron_dhp.hosts.calibration import rig
+    from megatron_dhp.engine import schedule, sizing
+    from megatron_dhp.engine.calibration import rig
 
     seen, device, run = briefly(), SmallDevice(capacity), schedule.run_micro_batches
     seen["peaks"], device.tally = [], None

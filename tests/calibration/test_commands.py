@@ -7,12 +7,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from megatron_dhp.bench import run as bench
-from megatron_dhp.bench.ranks import best_static
-from megatron_dhp.bench.results import describe
 from megatron_dhp.cli import main
 from megatron_dhp.planner import Plan, Problem, solve
 from megatron_dhp.planner.profile import Profile
+from megatron_dhp.tools.bench import run as bench
+from megatron_dhp.tools.bench.ranks import best_static
+from megatron_dhp.tools.bench.results import describe
 from tests import ranks
 from tests.calibration.observers import briefly
 from tests.calibration.test_fit import BUDGET, problem_on
@@ -50,7 +50,7 @@ def test_bad_flags_start_no_ranks(words, message, capsys):
 
 
 def bench_rank(words):
-    from megatron_dhp.bench.ranks import main
+    from megatron_dhp.tools.bench.ranks import main
 
     briefly()
     sys.argv = ["ranks.py", *words]

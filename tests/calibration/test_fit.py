@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from megatron_dhp.data.sample import Frame
-from megatron_dhp.hosts.calibration.fit import fit_cost, non_negative_least_squares, relative_errors, typical_seconds
-from megatron_dhp.hosts.calibration.trials import Designer
+from megatron_dhp.batch.sample import Frame
+from megatron_dhp.engine.calibration.fit import fit_cost, non_negative_least_squares, relative_errors, typical_seconds
+from megatron_dhp.engine.calibration.trials import Designer
 from megatron_dhp.planner import ModelShape, Problem, VisionShape, estimate_cost
 
 VISION = VisionShape(layers=24, hidden=1024, ffn_hidden=4096, patch_width=1536, patches_per_frame=256)

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from megatron_dhp import DHPConfig, DHPError
-from megatron_dhp.hosts import profiles, sizing
-from megatron_dhp.hosts.drift import Drift
+from megatron_dhp.engine import profiles, sizing
+from megatron_dhp.engine.drift import Drift
 from megatron_dhp.planner import estimate_cost
 from megatron_dhp.planner.profile import Profile, check_destination
 from tests.calibration.observers import SmallDevice

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from megatron_dhp.hosts.calibration.repeats import time_in_rounds
+from megatron_dhp.engine.calibration.repeats import time_in_rounds
 
 TRUE = np.linspace(0.02, 0.2, 20)
 

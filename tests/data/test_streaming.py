@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from megatron_dhp.data.steps import StepPlanner
+from megatron_dhp.batch.steps import StepPlanner
 from megatron_dhp.data.streaming import CorpusSteps
 from tests.calibration.test_fit import problem_on
 from tests.data.helpers import corpus_of, llava, video_record, write_image, write_video

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from megatron_dhp.cli import main
-from megatron_dhp.config import DHPConfig, add_dhp_arguments
+from megatron_dhp.config.dhp import DHPConfig, add_dhp_arguments
 from megatron_dhp.planner import SOLVERS, Plan, Problem, solve, step_seconds
 from megatron_dhp.planner.models import load_model
 from megatron_dhp.planner.profile import Profile

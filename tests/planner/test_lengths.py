@@ -8,7 +8,7 @@ from megatron_dhp import DHPError
 from megatron_dhp.cli import main
 from megatron_dhp.data.settings import DataSettings
 from megatron_dhp.planner.models import PRESETS, load_model
-from megatron_dhp.reports.lengths import Sampling, load_lengths
+from megatron_dhp.tools.simulate.lengths import Sampling, load_lengths
 
 
 def sizes_of(folder, text, model="qwen3-vl-8b", encoding="utf-8", **sampling):

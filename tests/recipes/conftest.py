@@ -18,7 +18,7 @@ def parse(monkeypatch):
     from megatron.training import arguments
 
     import megatron_dhp
-    from megatron_dhp.hosts.vlm.arguments import add_vlm_arguments
+    from megatron_dhp.finetune.arguments import add_vlm_arguments
 
     def run(*flags, vlm=True, world_size=8):
         monkeypatch.setattr(sys, "argv", ["script.py", *map(str, flags)])

@@ -9,8 +9,8 @@ import torch
 
 from megatron_dhp.runtime.device import accelerator
 from megatron_dhp.runtime.reference import Reference
-from megatron_dhp.verify.parity import attention_errors
-from megatron_dhp.verify.stand_ins import on_threads
+from megatron_dhp.tools.verify.parity import attention_errors
+from megatron_dhp.tools.verify.stand_ins import on_threads
 
 CPU = torch.device("cpu")
 ACCELERATOR = None if accelerator() == "cpu" else torch.device(accelerator(), 0)

@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 import torch
 
-from megatron_dhp.verify.run import join_job
+from megatron_dhp.tools.verify.run import join_job
 from tests.runtime.cases import ACCELERATOR
 
 TIMEOUT = timedelta(seconds=90)

@@ -10,8 +10,8 @@ from megatron_dhp import DHPError
 from megatron_dhp.runtime.attention import AttentionPack, packed_attention
 from megatron_dhp.runtime.kernels import select_kernel
 from megatron_dhp.runtime.layout import PackLayout
-from megatron_dhp.verify.parity import shard
-from megatron_dhp.verify.stand_ins import cut_off_pool, on_threads
+from megatron_dhp.tools.verify.parity import shard
+from megatron_dhp.tools.verify.stand_ins import cut_off_pool, on_threads
 from tests.runtime.cases import ACCELERATOR, CPU, MANY_SHORT, needs_cuda, reference_for
 
 EVERYWHERE = [(CPU, torch.float32)] + [(ACCELERATOR, d) for d in (torch.float32, torch.bfloat16) if ACCELERATOR]

@@ -15,8 +15,8 @@ from megatron_dhp import DHPError
 from megatron_dhp.runtime import transport
 from megatron_dhp.runtime.groups import RankPool
 from megatron_dhp.runtime.kernels import select_kernel
-from megatron_dhp.verify.parity import attention_errors
-from megatron_dhp.verify.stand_ins import cut_off_pool, on_threads
+from megatron_dhp.tools.verify.parity import attention_errors
+from megatron_dhp.tools.verify.stand_ins import cut_off_pool, on_threads
 from tests.ranks import run
 from tests.runtime import traffic
 from tests.runtime.cases import CPU, reference_for

@@ -16,7 +16,7 @@ from megatron_dhp.runtime.kernels.dense import EfficientKernel
 from megatron_dhp.runtime.kernels.flash import TorchFlashKernel
 from megatron_dhp.runtime.kernels.vendor import VendorFunction
 from megatron_dhp.runtime.layout import PackLayout
-from megatron_dhp.verify.stand_ins import cut_off_pool
+from megatron_dhp.tools.verify.stand_ins import cut_off_pool
 from tests.runtime import doubles
 from tests.runtime.cases import CPU, MANY_SHORT
 

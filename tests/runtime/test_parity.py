@@ -12,7 +12,7 @@ from megatron_dhp.runtime.kernels.select import FASTEST_FIRST
 from megatron_dhp.runtime.kernels.trial import trial_faults
 from megatron_dhp.runtime.layout import PackLayout
 from megatron_dhp.runtime.reference import unsplit_attention
-from megatron_dhp.verify.stand_ins import on_threads
+from megatron_dhp.tools.verify.stand_ins import on_threads
 from tests.runtime.cases import ACCELERATOR, CPU, SUITE, assert_parity, needs_accelerator, needs_cuda, reference_for
 from tests.runtime.doubles import ADAPTERS, doubled_kernel
 

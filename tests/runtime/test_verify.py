@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 from megatron_dhp.cli import main
 from megatron_dhp.runtime import transport
-from megatron_dhp.verify import checks, speed
-from megatron_dhp.verify.parity import shapes_to_check
+from megatron_dhp.tools.verify import checks, speed
+from megatron_dhp.tools.verify.parity import shapes_to_check
 from tests.ranks import launch
 
 SMALL = ["verify", "--device", "cpu", "--heads", "2", "--kv-heads", "2", "--tokens", "100", "--message-mb", "0.01"]

@@ -60,8 +60,8 @@ def _record_logs():
 def _on_cpu_without_the_plugin():
     from megatron.training import arguments
 
-    from megatron_dhp.hosts import cpu
-    from megatron_dhp.hosts.patching import Hook, Patches
+    from megatron_dhp.mcore import cpu
+    from megatron_dhp.mcore.patching import Hook, Patches
 
     def validate(original, args, *rest):
         vars(args).update(cpu.ARGUMENTS)

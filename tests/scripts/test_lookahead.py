@@ -5,11 +5,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megatron_dhp.data.adapters import LoadedSample
+from megatron_dhp.batch.adapters import LoadedSample
+from megatron_dhp.batch.sample import Frame
+from megatron_dhp.batch.steps import StepPlanner
 from megatron_dhp.data.courier import Courier
 from megatron_dhp.data.lookahead import LookaheadSteps
-from megatron_dhp.data.sample import Frame
-from megatron_dhp.data.steps import StepPlanner
 from megatron_dhp.errors import DHPError
 from megatron_dhp.planner import ModelShape, Problem, estimate_cost
 from tests import ranks

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from megatron_dhp.unsupported import UNSUPPORTED, UNSUPPORTED_IN_SCRIPTS
+from megatron_dhp.config.unsupported import UNSUPPORTED, UNSUPPORTED_IN_SCRIPTS
 from tests import ranks
 from tests.scripts import pretrain_gpt
 from tests.scripts.jobs import COMMON, SFT
@@ -102,7 +102,7 @@ def refused_flags(cases):
     from megatron.training import arguments
 
     import megatron_dhp
-    from megatron_dhp.hosts import cpu
+    from megatron_dhp.mcore import cpu
 
     megatron_dhp.install()
     cpu.enable()

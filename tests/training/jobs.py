@@ -44,7 +44,7 @@ def flags_for(model, manifest, log, *extra, steps=STEPS, dhp=True):
 
 def entry_point(flags, observer=None):
     """`observer()` runs first, and may plant a fault or a spy. What it returns is the rank's result."""
-    from megatron_dhp.hosts.vlm.training import pretrain
+    from megatron_dhp.finetune.training import pretrain
 
     sys.argv = ["pretrain_vlm.py", *flags]
     result = observer() if observer else None

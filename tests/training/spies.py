@@ -50,7 +50,7 @@ def _around(owner, name, before=None, after=None):
 
 
 def rotary_dtypes():
-    from megatron_dhp.models.qwen3_vl import Qwen3VLTower
+    from megatron_dhp.families.qwen3_vl.tower import Qwen3VLTower
 
     seen = set()
     _around(Qwen3VLTower, "forward", lambda tower, *a: seen.update(str(buffer.dtype) for buffer in tower.buffers()))
@@ -63,7 +63,8 @@ def scripted_plans(plans, decode_log):
     from megatron.core.parallel_state import get_context_parallel_group
     from megatron.training import training
 
-    from megatron_dhp.data import corpus, steps
+    from megatron_dhp.batch import steps
+    from megatron_dhp.data import corpus
     from megatron_dhp.models.vlm import VisionLanguageModel
     from megatron_dhp.planner import Group, Plan
 
@@ -156,7 +157,7 @@ def silence_the_ring():
 
 
 def another_solver_on_rank_1():
-    from megatron_dhp.data import steps
+    from megatron_dhp.batch import steps
     from megatron_dhp.planner import Group, Plan
 
     if os.environ["RANK"] == "1":
@@ -164,7 +165,7 @@ def another_solver_on_rank_1():
 
 
 def fault_in_planning_on_rank_1():
-    from megatron_dhp.data import steps
+    from megatron_dhp.batch import steps
 
     if os.environ["RANK"] == "1":
         steps.solve = lambda *a: 1 / 0
@@ -186,8 +187,8 @@ def no_group_may_exist():
 
 def room_for_adam():
     """The bytes that a token budget would set aside, at start-up."""
-    from megatron_dhp.hosts.session import Session
-    from megatron_dhp.hosts.sizing import optimizer_bytes
+    from megatron_dhp.engine.session import Session
+    from megatron_dhp.engine.sizing import optimizer_bytes
 
     seen, start = {}, Session.start
 

@@ -24,7 +24,7 @@ def policy_after_asking_for_batch():
 
 
 def many_groups():
-    from megatron_dhp.hosts import cpu
+    from megatron_dhp.mcore import cpu
 
     cpu.enable()
     dist.init_process_group("gloo")
@@ -51,7 +51,7 @@ def test_groups_share_one_polling_thread_and_keep_their_own_traffic_and_timeouts
 
 
 def groups_that_connect_lazily():
-    from megatron_dhp.hosts import cpu
+    from megatron_dhp.mcore import cpu
 
     os.environ["TORCH_GLOO_LAZY_INIT"] = "1"
     cpu.enable()

@@ -46,7 +46,7 @@ def _under_mindspeed():
     from megatron.training import training
 
     import megatron_dhp
-    from megatron_dhp.hosts import mindspeed
+    from megatron_dhp.mcore import mindspeed
     from megatron_dhp.runtime import device
 
     device.accelerator = lambda: "npu"

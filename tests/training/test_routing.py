@@ -4,8 +4,8 @@ import random
 
 import numpy as np
 
-from megatron_dhp.data.routing import route_frames
-from megatron_dhp.data.sample import Frame, Sample
+from megatron_dhp.batch.routing import route_frames
+from megatron_dhp.batch.sample import Frame, Sample
 from megatron_dhp.planner.memory import rank_load, sample_loads
 from megatron_dhp.runtime.layout import PackLayout
 

@@ -11,11 +11,14 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from itertools import chain, islice
 from multiprocessing.connection import wait
-from typing import Any
+from typing import Any, TypeVar
 
 from tqdm import tqdm
 
 from megatron_dhp.errors import DHPError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 _MAX_WORKERS = 32
 _FIRST_CHUNK, _LARGEST_CHUNK = 8, 256  # small at first, so that a short job is shared out too
@@ -32,7 +35,7 @@ def progress_bar(title: str, total: int, shown: bool) -> tqdm:
     )
 
 
-def map_in_chunks[Item, Result](
+def map_in_chunks(
     function: Callable[[Item], Result], items: Iterator[Item], workers: int | None, name: Callable[[Item], str]
 ) -> Generator[tuple[list[Item], list[Result]], None, None]:
     """Chunks of items with their results, in order. Close the generator to stop the workers early."""
@@ -67,7 +70,7 @@ def _cores() -> int:
     return min(_MAX_WORKERS, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
 
 
-def _chunks[Item](items: Iterator[Item]) -> Iterator[list[Item]]:
+def _chunks(items: Iterator[Item]) -> Iterator[list[Item]]:
     done = 0
     while chunk := list(islice(items, min(_LARGEST_CHUNK, max(_FIRST_CHUNK, done // 64)))):
         yield chunk

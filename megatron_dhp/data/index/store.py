@@ -7,13 +7,14 @@ import shutil
 import weakref
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any
 
 import numpy as np
+from typing_extensions import Self
 
 from megatron_dhp.data.media.info import MediaInfo
-from megatron_dhp.documents import atomic_write
 from megatron_dhp.errors import DHPError
+from megatron_dhp.files import atomic_write
 
 # Raise it when the layout changes, or anything that decides a size. An index of another version is built again.
 VERSION = 2

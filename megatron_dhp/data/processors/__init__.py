@@ -4,11 +4,11 @@ import importlib.util
 
 from megatron_dhp.data.processors.base import Processor
 from megatron_dhp.data.processors.checkpoint import Checkpoint
-from megatron_dhp.data.processors.internvl import InternVLProcessor
-from megatron_dhp.data.processors.qwen3_vl import Qwen3VLProcessor
 from megatron_dhp.data.settings import DataSettings
-from megatron_dhp.documents import FilePath
 from megatron_dhp.errors import DHPError
+from megatron_dhp.families.internvl.processor import InternVLProcessor
+from megatron_dhp.families.qwen3_vl.processor import Qwen3VLProcessor
+from megatron_dhp.files import FilePath
 
 __all__ = ["Processor", "load_processor", "require_vision_extra"]
 

@@ -5,17 +5,18 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from typing_extensions import Self
 
+from megatron_dhp.batch.sample import Frame, Sample
 from megatron_dhp.data.conversation import Conversation, Medium
 from megatron_dhp.data.media.info import MediaInfo
 from megatron_dhp.data.processors.chat import Chat, any_of
 from megatron_dhp.data.processors.checkpoint import Checkpoint
 from megatron_dhp.data.processors.pixels import PixelFormat
-from megatron_dhp.data.sample import Frame, Sample
 from megatron_dhp.data.settings import DataSettings, flag
 from megatron_dhp.errors import DHPError
 

@@ -1,10 +1,11 @@
 """Resizing and normalising with torch alone, to the same values as transformers gets from torchvision."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
+from typing_extensions import Self
 
 from megatron_dhp.errors import DHPError
 from megatron_dhp.runtime.device import upload

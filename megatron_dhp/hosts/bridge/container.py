@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 from megatron.bridge.training.config import ConfigContainer
 
 from megatron_dhp import bridge
-from megatron_dhp.config import DHPConfig
-from megatron_dhp.documents import check_keys
+from megatron_dhp.config.dhp import DHPConfig
 from megatron_dhp.errors import DHPError
+from megatron_dhp.files import check_keys
 from megatron_dhp.hosts.bridge import rules
 
 # DHPConfig's fields, open to assignment as Bridge's sections are. With slots, a misspelt attribute is an error.

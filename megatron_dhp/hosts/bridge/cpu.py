@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from megatron_dhp.hosts import cpu
-from megatron_dhp.hosts.patching import Hook, Patches
+from megatron_dhp.mcore import cpu
+from megatron_dhp.mcore.patching import Hook, Patches
 
 _TRAINING = "megatron.bridge.training"
 _patches = Patches("Megatron-Bridge")

@@ -4,7 +4,7 @@ from megatron.bridge.utils.instantiate_utils import register_allowed_target_pref
 
 from megatron_dhp.hosts.bridge import container, loaders, loop, overrides, qwen3_vl, rules, startup
 from megatron_dhp.hosts.bridge.state import running
-from megatron_dhp.hosts.patching import Hook, Patches
+from megatron_dhp.mcore.patching import Hook, Patches
 
 _TRAINING, _QWEN = "megatron.bridge.training", "megatron.bridge.models.qwen_vl"
 

@@ -8,13 +8,13 @@ from megatron.bridge.data.loaders import get_eval_dataloader_type
 from megatron.core.num_microbatches_calculator import get_num_microbatches
 from megatron.core.rerun_state_machine import RerunDataIterator, get_rerun_state_machine
 
+from megatron_dhp.batch.steps import StepPlanner
 from megatron_dhp.data.lookahead import LookaheadSteps
-from megatron_dhp.data.steps import StepPlanner
+from megatron_dhp.engine.session import Session
+from megatron_dhp.engine.tickets import TicketLoader, draw_tickets
 from megatron_dhp.hosts.bridge.samples import BridgeSamples
 from megatron_dhp.hosts.bridge.state import running
-from megatron_dhp.hosts.patching import bind
-from megatron_dhp.hosts.session import Session
-from megatron_dhp.hosts.tickets import TicketLoader, draw_tickets
+from megatron_dhp.mcore.patching import bind
 
 
 class _BridgeSteps(LookaheadSteps):

@@ -6,13 +6,13 @@ from typing import Any
 
 from megatron.bridge.training.utils.train_utils import prepare_forward_step_func
 
+from megatron_dhp.engine.schedule import run_planned
+from megatron_dhp.engine.session import Session
+from megatron_dhp.engine.step_log import StepRecord
 from megatron_dhp.errors import DHPError
 from megatron_dhp.hosts.bridge.rules import in_bridge_terms
 from megatron_dhp.hosts.bridge.state import running
-from megatron_dhp.hosts.patching import bind
-from megatron_dhp.hosts.schedule import run_planned
-from megatron_dhp.hosts.session import Session
-from megatron_dhp.hosts.step_log import StepRecord
+from megatron_dhp.mcore.patching import bind
 
 
 def get_schedule(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Callable[..., Any]:

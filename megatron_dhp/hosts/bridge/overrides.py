@@ -9,8 +9,8 @@ import torch
 from megatron.bridge.training.mixed_precision import MixedPrecisionConfig, get_mixed_precision_config
 from megatron.bridge.training.utils import omegaconf_utils
 
-from megatron_dhp.documents import FilePath
 from megatron_dhp.errors import DHPError
+from megatron_dhp.files import FilePath
 from megatron_dhp.hosts.bridge.container import DHPSection, check_section
 from megatron_dhp.hosts.bridge.rules import note
 from megatron_dhp.recipes.checks import typed, unknown_key

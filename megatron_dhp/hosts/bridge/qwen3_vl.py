@@ -15,11 +15,11 @@ import torch
 from megatron.core import tensor_parallel
 from torch import Tensor
 
-from megatron_dhp.data.sample import Frame
+from megatron_dhp.batch.sample import Frame
 from megatron_dhp.errors import DHPError
 from megatron_dhp.hosts.bridge.state import running
-from megatron_dhp.hosts.patching import bind
-from megatron_dhp.models.features import place_features
+from megatron_dhp.mcore.features import place_features
+from megatron_dhp.mcore.patching import bind
 from megatron_dhp.planner import VisionShape
 from megatron_dhp.runtime.device import upload
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from megatron.bridge.utils.common_utils import get_world_size_safe, print_rank_0
 
-from megatron_dhp.config import DHPConfig
+from megatron_dhp.config.dhp import DHPConfig
+from megatron_dhp.config.rules import missing_hierarchy, problems
+from megatron_dhp.config.unsupported import UNSUPPORTED
 from megatron_dhp.errors import DHPError
 from megatron_dhp.recipes.keys import known_keys
-from megatron_dhp.unsupported import UNSUPPORTED
-from megatron_dhp.validation import missing_hierarchy, problems
 
 _CAPS = {
     "max_num_frames": "keeps only the first {} frames of a video",

@@ -9,8 +9,8 @@ from megatron.bridge.models.qwen_vl.modelling_qwen3_vl.rope import get_rope_inde
 from megatron.bridge.training.config import GPTDatasetConfig
 from megatron.bridge.training.utils.packed_seq_utils import get_packed_seq_params
 
-from megatron_dhp.data.adapters import LoadedSample, megatron_samples
-from megatron_dhp.data.sample import Frame
+from megatron_dhp.batch.adapters import LoadedSample, megatron_samples
+from megatron_dhp.batch.sample import Frame
 from megatron_dhp.errors import DHPError
 
 _BOUNDS = ("cu_seqlens_q_padded", "cu_seqlens_q", "cu_seqlens")  # the first that a batch has gives physical offsets

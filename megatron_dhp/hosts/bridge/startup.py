@@ -12,14 +12,14 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.utils import get_model_config, unwrap_model
 
+from megatron_dhp.engine import sizing
+from megatron_dhp.engine.session import Session
 from megatron_dhp.errors import DHPError
-from megatron_dhp.hosts import sizing
 from megatron_dhp.hosts.bridge import qwen3_vl
 from megatron_dhp.hosts.bridge.container import DHPContainer
 from megatron_dhp.hosts.bridge.state import running
-from megatron_dhp.hosts.patching import bind
-from megatron_dhp.hosts.session import Session
-from megatron_dhp.models.attention import DHPAttention, build_with_dhp_attention
+from megatron_dhp.mcore.attention import DHPAttention, build_with_dhp_attention
+from megatron_dhp.mcore.patching import bind
 from megatron_dhp.runtime.device import accelerator
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from megatron_dhp.hosts.session import Session
+from megatron_dhp.engine.session import Session
 
 
 class Running:

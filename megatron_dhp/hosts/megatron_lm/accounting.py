@@ -6,9 +6,9 @@ from typing import Any
 
 from megatron.training import get_args, get_tensorboard_writer, get_wandb_writer
 
+from megatron_dhp.engine.step_log import StepRecord
 from megatron_dhp.hosts.megatron_lm.state import current_session
-from megatron_dhp.hosts.patching import bind
-from megatron_dhp.hosts.step_log import StepRecord
+from megatron_dhp.mcore.patching import bind
 
 
 def count_operations(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from megatron.training import get_args
 
+from megatron_dhp.engine.session import Session
 from megatron_dhp.errors import DHPError
 from megatron_dhp.hosts.megatron_lm.state import current_session
-from megatron_dhp.hosts.session import Session
 
 
 class _Batch(dict[str, Any]):

@@ -1,6 +1,5 @@
 """Every change that `install()` makes to Megatron-LM. Without `--dhp` they only check the configuration."""
 
-from megatron_dhp.hosts import mindspeed
 from megatron_dhp.hosts.megatron_lm import (
     accounting,
     batches,
@@ -13,7 +12,8 @@ from megatron_dhp.hosts.megatron_lm import (
     warm_up,
 )
 from megatron_dhp.hosts.megatron_lm.state import PlugIns, end_session, plug_ins
-from megatron_dhp.hosts.patching import Hook, Patches
+from megatron_dhp.mcore import mindspeed
+from megatron_dhp.mcore.patching import Hook, Patches
 
 _ARGUMENTS, _TRAINING = "megatron.training.arguments", "megatron.training.training"
 _STATE, _UTILS = "megatron.core.parallel_state", "megatron.core.utils"

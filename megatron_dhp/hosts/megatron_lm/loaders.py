@@ -13,12 +13,12 @@ from megatron.core.rerun_state_machine import RerunDataIterator
 from megatron.training import get_args, global_vars
 
 from megatron_dhp.data.lookahead import LookaheadSteps, check_readers
-from megatron_dhp.documents import atomic_write
+from megatron_dhp.engine.session import Session
+from megatron_dhp.engine.tickets import TicketLoader
 from megatron_dhp.errors import DHPError
+from megatron_dhp.files import atomic_write
 from megatron_dhp.hosts.megatron_lm.batches import adopt_script_model
 from megatron_dhp.hosts.megatron_lm.state import current_session, plug_ins
-from megatron_dhp.hosts.session import Session
-from megatron_dhp.hosts.tickets import TicketLoader
 
 _SPLITS = ("train", "valid", "test")
 _NOTE = "dhp_loader.json"  # beside the loaders' own states, which stay as Megatron without DHP reads them

@@ -11,14 +11,14 @@ from megatron.core.num_microbatches_calculator import get_num_microbatches
 from megatron.core.rerun_state_machine import get_rerun_state_machine
 from megatron.training import get_args
 
-from megatron_dhp.data.steps import StepSource
+from megatron_dhp.batch.steps import StepSource
+from megatron_dhp.engine.schedule import run_planned
+from megatron_dhp.engine.session import Session
+from megatron_dhp.engine.tickets import TicketLoader, draw_tickets
 from megatron_dhp.errors import DHPError
 from megatron_dhp.hosts.megatron_lm.loaders import is_reader, samples_per_ticket
 from megatron_dhp.hosts.megatron_lm.state import current_session, plug_ins
-from megatron_dhp.hosts.patching import bind
-from megatron_dhp.hosts.schedule import run_planned
-from megatron_dhp.hosts.session import Session
-from megatron_dhp.hosts.tickets import TicketLoader, draw_tickets
+from megatron_dhp.mcore.patching import bind
 
 
 @dataclass(frozen=True)

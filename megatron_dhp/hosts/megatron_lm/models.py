@@ -5,7 +5,7 @@ from typing import Any
 
 from megatron_dhp.errors import DHPError
 from megatron_dhp.hosts.megatron_lm.state import current_session
-from megatron_dhp.models.attention import build_with_dhp_attention
+from megatron_dhp.mcore.attention import build_with_dhp_attention
 
 LLAVA_REFUSAL = (
     "Megatron's LLaVAModel has static context parallelism built in, so it cannot be used with --dhp. Train Qwen3-VL "

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from megatron_dhp.config import DHPConfig
+from megatron_dhp.config.dhp import DHPConfig
+from megatron_dhp.config.rules import missing_hierarchy
 from megatron_dhp.errors import DHPError
 from megatron_dhp.recipes.arguments import add_recipe_argument, apply_recipes, naming_sources
-from megatron_dhp.validation import missing_hierarchy
 
 
 def parse_arguments(original: Callable[..., Any], extra_args_provider: Any = None, *rest: Any, **kwargs: Any) -> Any:

@@ -9,12 +9,12 @@ import torch
 from megatron.core import parallel_state
 from megatron.training import global_vars
 
-from megatron_dhp.config import DHPConfig, add_dhp_arguments
+from megatron_dhp.config.dhp import DHPConfig, add_dhp_arguments
+from megatron_dhp.config.rules import missing_hierarchy, validate
+from megatron_dhp.engine.session import Session
 from megatron_dhp.errors import DHPError
 from megatron_dhp.hosts.megatron_lm.state import begin_session, end_session, plug_ins
-from megatron_dhp.hosts.session import Session
 from megatron_dhp.runtime.device import accelerator
-from megatron_dhp.validation import missing_hierarchy, validate
 
 
 def add_arguments(original: Callable[..., Any], parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -25,7 +25,7 @@ def validate_arguments(original: Callable[..., Any], args: argparse.Namespace, *
     config = DHPConfig.from_arguments(args)
     validate(args, config, world_size=args.world_size)
     if config.cpu:
-        from megatron_dhp.hosts import cpu
+        from megatron_dhp.mcore import cpu
 
         cpu.enable()
         vars(args).update(cpu.ARGUMENTS)

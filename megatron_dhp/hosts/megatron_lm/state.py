@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from megatron_dhp.data.adapters import Adapter, megatron_samples
-from megatron_dhp.hosts.session import Session
+from megatron_dhp.batch.adapters import Adapter, megatron_samples
+from megatron_dhp.engine.session import Session
 from megatron_dhp.planner import CostModel
 
 

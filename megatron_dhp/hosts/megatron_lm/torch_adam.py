@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from megatron_dhp.hosts.megatron_lm.state import current_session
-from megatron_dhp.hosts.patching import Hook
+from megatron_dhp.mcore.patching import Hook
 
 
 def _applies(optimizer: Any) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron_dhp.hosts.megatron_lm.state import current_session
-from megatron_dhp.hosts.patching import Hook
+from megatron_dhp.mcore.patching import Hook
 
 
 def _skip_static_warm_up(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:

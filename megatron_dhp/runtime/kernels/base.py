@@ -4,14 +4,17 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from megatron_dhp.runtime.device import upload
 from megatron_dhp.runtime.layout import Indices
+
+T = TypeVar("T")
 
 Gradients = tuple[Tensor, Tensor, Tensor]
 
@@ -30,7 +33,7 @@ class Block:
     def _offsets(self, lengths: Indices) -> Tensor:
         return upload(np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32), self.device)
 
-    def derived[T](self, build: Callable[..., T], *arguments: int) -> T:
+    def derived(self, build: Callable[..., T], *arguments: int) -> T:
         """`build(self, *arguments)`, computed once for all layers: the indices that only one kernel needs."""
         key = (build, *arguments)
         if key not in self._derived:

@@ -6,11 +6,11 @@ second, and its packed form builds one at every call. So cuDNN gets only dense c
 
 import copy
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from megatron_dhp.runtime.kernels.base import Block, Gradients, UnfitError, Workload
 from megatron_dhp.runtime.kernels.flash import TorchFlashKernel

@@ -5,13 +5,13 @@ import logging
 
 import torch
 
+from megatron_dhp.config.kernels import KERNEL_NAMES
 from megatron_dhp.errors import DHPError
 from megatron_dhp.runtime.kernels.ascend import AscendKernel
 from megatron_dhp.runtime.kernels.base import BlockKernel, UnfitError, Workload
 from megatron_dhp.runtime.kernels.cudnn import TorchCudnnKernel
 from megatron_dhp.runtime.kernels.dense import CpuKernel, EfficientKernel
 from megatron_dhp.runtime.kernels.flash import Flash2Kernel, Flash3Kernel, TorchFlashKernel
-from megatron_dhp.runtime.kernels.names import KERNEL_NAMES
 from megatron_dhp.runtime.kernels.transformer_engine import TransformerEngineKernel
 from megatron_dhp.runtime.kernels.trial import trial_faults
 

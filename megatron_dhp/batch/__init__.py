@@ -1,0 +1,1 @@
+"""Samples and a plan in, a rank's micro-batches out."""

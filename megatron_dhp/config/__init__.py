@@ -1,0 +1,1 @@
+"""Settings, and the rules that they must meet. No torch."""

@@ -1,0 +1,1 @@
+"""Plans and runs the steps of one model, whatever the host."""

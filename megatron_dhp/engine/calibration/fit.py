@@ -1,0 +1,103 @@
+"""The cost model that best explains measured times, in relative terms."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from megatron_dhp.engine.calibration.trials import Trial
+from megatron_dhp.planner import CostModel, Problem
+
+_SQUARES, _RING = "seconds_per_token_squared", "ring_bytes_per_token"
+_TERMS = (
+    *("seconds_per_micro_batch", "seconds_per_token", _SQUARES, "seconds_per_sample", "seconds_per_patch"),
+    *("seconds_per_hop", _RING, "a2a_bytes_per_token"),
+)
+_OVERLAPS = (0.0, 0.25, 0.5, 0.75, 1.0)
+_FAR_FACTORS = (1.0, 0.7, 1.4, 0.5, 2.0, 0.25, 4.0)
+# How hard each term is drawn to its estimate: too weakly to outweigh a trial, but enough to settle what the trials
+# leave open, such as the size of a transfer that attention hides.
+_PULL = 1e-3
+# Bytes do travel, however noisy the trials: a count stays above this share of its estimate.
+_FEWEST_BYTES = 0.5
+_CLEARLY_BETTER = 0.97
+
+
+def fit_cost(problem: Problem, trials: Sequence[Trial], seconds: Sequence[float]) -> CostModel:
+    """`problem.cost` is the estimate, with measured link rates. What no trial shows keeps its estimate."""
+    prior = problem.cost
+    spans = {len({problem.node_of[rank] for rank in t.groups[0].ranks}) for t in trials if t.groups[0].degree > 1}
+    # The byte counts absorb what a transfer costs beyond the wire, so the far rate needs a correction of its own.
+    factors = _FAR_FACTORS if 1 in spans and len(spans) > 1 else (1.0,)
+    best, least = prior, np.inf
+    for factor in factors:
+        start = replace(prior, bytes_per_second_between_nodes=prior.bytes_per_second_between_nodes * factor)
+        terms = _terms(replace(problem, cost=start), trials) / np.array(seconds)[:, None]
+        for overlap in sorted(_OVERLAPS, key=lambda overlap: abs(overlap - prior.ring_overlap)):
+            cost = _fit_terms(replace(start, ring_overlap=overlap), terms, trials)
+            error = np.square(relative_errors(replace(problem, cost=cost), trials, seconds)).mean() + 1e-9
+            if error < least * _CLEARLY_BETTER:
+                best, least = cost, error
+    return best
+
+
+def relative_errors(problem: Problem, trials: Sequence[Trial], seconds: Sequence[float]) -> np.ndarray:
+    return np.array([trial.predicted_seconds(problem) for trial in trials]) / np.array(seconds) - 1
+
+
+def typical_seconds(rounds: np.ndarray, proportions: np.ndarray | None = None) -> np.ndarray:
+    """For [rounds, cases]: the cases' proportions, by default those of their fastest runs, at the medians' scale."""
+    proportions = rounds.min(axis=0) if proportions is None else proportions
+    return proportions * np.median(np.median(rounds, axis=0) / proportions)
+
+
+def noise_of(rounds: np.ndarray) -> float | None:
+    """How far the repeats in [rounds, cases] lie from their median, on average. One of them is the median itself."""
+    if len(rounds) < 2:
+        return None
+    return float(np.abs(rounds / np.median(rounds, axis=0) - 1).sum(axis=0).mean() / (len(rounds) - 1))
+
+
+def _terms(problem: Problem, trials: Sequence[Trial]) -> np.ndarray:
+    """[trials, terms]: the planner's own formula, with one coefficient at 1 and nothing overlapped."""
+    nothing = dict.fromkeys((*_TERMS, "seconds_per_vision_token", "ring_overlap"), 0.0)
+    units = [replace(problem, cost=replace(problem.cost, **nothing | {name: 1.0})) for name in _TERMS]
+    return np.array([[trial.predicted_seconds(unit) for unit in units] for trial in trials])
+
+
+def _fit_terms(cost: CostModel, terms: np.ndarray, trials: Sequence[Trial]) -> CostModel:
+    """The formula is linear once it is known which rings outlast attention, so the two are settled in turns."""
+    squares, ring = _TERMS.index(_SQUARES), _TERMS.index(_RING)
+    hiding = terms[:, squares] * [cost.ring_overlap * (1 - 1 / trial.groups[0].ring) for trial in trials]
+    estimate = np.array([getattr(cost, name) for name in _TERMS])
+    unit = np.where(estimate > 0, estimate, 1 / np.maximum(terms.max(axis=0), 1e-30))
+    floor = estimate * [_FEWEST_BYTES * name.endswith("bytes_per_token") for name in _TERMS]
+    exposed = np.ones(len(trials), bool)
+    for _ in range(4):
+        matrix = terms.copy()
+        matrix[:, ring] *= exposed
+        matrix[:, squares] -= hiding * exposed
+        matrix *= unit
+        # An estimate that is far too small must not hold its term down.
+        pull = _PULL * np.where(matrix.any(axis=0), np.minimum(1.0, np.abs(matrix).max(axis=0)), 1.0)
+        wanted = np.concatenate([np.ones(len(trials)), pull * estimate / unit])
+        matrix = np.vstack([matrix, np.diag(pull)])
+        values = floor + unit * non_negative_least_squares(matrix, wanted - matrix @ (floor / unit))
+        before, exposed = exposed, terms[:, ring] * values[ring] >= hiding * values[squares]
+        if (before == exposed).all():
+            break
+    return replace(cost, **dict(zip(_TERMS, values.tolist(), strict=True)))
+
+
+def non_negative_least_squares(matrix: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """For a few independent columns: the fewest are held at zero that leave the optimum's conditions met."""
+    norms = np.linalg.norm(matrix, axis=0)
+    matrix, columns = matrix / norms, range(matrix.shape[1])
+    for count in reversed(columns):
+        for free in map(list, itertools.combinations(columns, count + 1)):
+            values = np.zeros(len(columns))
+            values[free] = np.linalg.lstsq(matrix[:, free], wanted, rcond=None)[0]
+            if values.min() >= 0 and (matrix.T @ (wanted - matrix @ values)).max() < 1e-9:
+                return values / norms
+    return np.zeros(len(columns))

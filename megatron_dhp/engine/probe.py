@@ -1,0 +1,76 @@
+"""Configuration is not proof: before step 1, show that a token on one rank reaches the outputs of the others."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from megatron.core.transformer.attention import Attention
+from megatron.core.transformer.enums import AttnMaskType
+from torch import nn
+
+from megatron_dhp.errors import DHPError
+from megatron_dhp.mcore.attention import DHPAttention, planned_pack
+from megatron_dhp.planner import Problem
+from megatron_dhp.runtime.groups import GroupView, RankPool
+from megatron_dhp.runtime.kernels import BlockKernel
+from megatron_dhp.runtime.layout import PackLayout
+
+_RING = 3
+_TOLERANCE = 0.05  # far above 16-bit rounding, and far below a missing block
+
+
+def attention_modules(decoders: Sequence[nn.Module]) -> list[DHPAttention]:
+    """Every layer's core attention, or an error if one is not ours."""
+    found = []
+    for decoder in decoders:
+        for number, layer in enumerate(decoder.layers):  # type: ignore[arg-type]
+            attention = getattr(layer, "self_attention", None)
+            core = attention.core_attention if isinstance(attention, Attention) else attention
+            if not isinstance(core, DHPAttention):
+                raise DHPError(
+                    f"layer {getattr(layer, 'layer_number', number + 1)} has {type(core).__name__} where DHP's "
+                    "attention belongs, so it would see only a rank's share of each sample. Build the model after "
+                    "megatron_dhp.install(), from Megatron's SelfAttention."
+                )
+            found.append(core)
+    return found
+
+
+def probe_attention(
+    modules: Sequence[nn.Module], config: Any, problem: Problem, pool: RankPool, kernel: BlockKernel
+) -> str | None:
+    """What is wrong, if anything. All ranks of the pool call it, and it runs to its end whatever it finds.
+
+    With equal scores, and a value on token 0 alone, causal attention gives token t exactly 1 / (t + 1) of it.
+    """
+    heads = max(1, config.num_attention_heads // config.tensor_model_parallel_size)
+    finding = None
+    for group in _probe_groups(problem, pool):
+        layout = PackLayout([4 * group.size()], group.size(), group.rank())
+        params = planned_pack(layout, group, kernel)
+        position = torch.from_numpy(layout.source()).to(pool.device)
+        query = torch.zeros(layout.rows, heads, config.kv_channels, dtype=config.params_dtype, device=pool.device)
+        key = query[:, : problem.kv_heads].clone()
+        value = key + (position == 0)[:, None, None]
+        for module in modules:
+            with torch.no_grad():
+                output = module(query, key, value, None, attn_mask_type=AttnMaskType.causal, packed_seq_params=params)
+            error = (output.float() * (position + 1)[:, None] - 1).abs().max().item()
+            if not error < _TOLERANCE and finding is None:
+                finding = (
+                    f"the start-up probe failed in layer {module.layer_number} on {group}: token 0 does not reach "
+                    f"the outputs on pool rank {pool.rank} as it must (relative error {error:.2g}), so gradients "
+                    f"would be wrong. Run `megatron-dhp verify`, and try another --dhp-kernel than {kernel.name}."
+                )
+    return finding
+
+
+def _probe_groups(problem: Problem, pool: RankPool) -> Iterator[GroupView]:
+    """The pool cut into small rings, and again into a2a x ring groups if plans may hold those."""
+    smallest_a2a = min((a2a for a2a, _ in problem.allowed_shapes() if a2a > 1), default=None)
+    for a2a in (1, smallest_a2a) if smallest_a2a else (1,):
+        usable, size = pool.size // a2a * a2a, a2a * _RING
+        last = max(0, usable // size - 1) * size  # the last group takes the remainder, so that no rank is alone
+        if pool.rank < usable:
+            first = min(pool.rank // size * size, last)
+            yield pool.view(range(first, usable if first == last else first + size), a2a)

@@ -1,0 +1,135 @@
+"""The flags of vision-language training, and how they and the checkpoint's config settle Megatron's."""
+
+import argparse
+import math
+
+from megatron_dhp.config.dhp import DHPConfig
+from megatron_dhp.config.rules import static_a2a_size, transformer_engine_version, validate
+from megatron_dhp.data.settings import add_data_arguments
+from megatron_dhp.errors import DHPError
+from megatron_dhp.models.description import ModelDescription
+from megatron_dhp.models.sources import StoredWeights
+from megatron_dhp.models.tower import Tuning
+from megatron_dhp.runtime.device import accelerator
+
+_WITHOUT_TRANSFORMER_ENGINE = {
+    "transformer_impl": "local",
+    "apply_rope_fusion": False,
+    "no_persist_layer_norm": True,
+    "gradient_accumulation_fusion": False,
+    "masked_softmax_fusion": False,
+}
+# Megatron's arguments that would make another model than the checkpoint's, or that our model would pass over.
+_FIXED_BY_THE_CHECKPOINT = (
+    *("no_rope_freq", "use_rope_scaling", "rotary_seq_len_interpolation_factor", "rope_type", "mrope_section"),
+    *("layernorm_zero_centered_gamma", "apply_residual_connection_post_layernorm", "qk_l2_norm", "use_mup"),
+    *("attention_output_gate", "squared_relu", "quick_geglu", "glu_linear_offset", "activation_func_clamp_value"),
+    *("activation_func_tanh_clamp_scale", "apply_query_key_layer_scaling", "softmax_scale", "spec"),
+    *("heterogeneous_layers_config_path", "init_model_with_meta_device", "fp32_residual_connection"),
+)
+
+
+def add_vlm_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    group = parser.add_argument_group("vision-language model")
+    group.add_argument("--hf-model", metavar="NAME_OR_DIR", help="a Qwen3-VL or InternVL3 checkpoint to start from")
+    group.add_argument("--random-init", action="store_true", help="take the checkpoint's config, not its weights")
+    group.add_argument("--freeze-encoder", action="store_true", help="do not train the vision encoder")
+    group.add_argument("--freeze-projector", action="store_true", help="do not train the projector or the mergers")
+    group.add_argument("--freeze-language-model", action="store_true", help="do not train the language model")
+    group.add_argument("--recompute-encoder", action="store_true", help="recompute the encoder's blocks in backward")
+    parser.set_defaults(
+        micro_batch_size=1,
+        attention_dropout=0.0,
+        hidden_dropout=0.0,
+        eval_iters=None,
+        **(_WITHOUT_TRANSFORMER_ENGINE if transformer_engine_version() is None else {}),
+    )
+    return add_data_arguments(parser)
+
+
+def tuning_of(args: argparse.Namespace) -> Tuning:
+    if args.freeze_encoder and args.freeze_projector and args.freeze_language_model:
+        raise DHPError("the encoder, the projector and the language model are all frozen: drop a --freeze flag.")
+    keeps_optimizer = args.save and not args.no_save_optim
+    if args.freeze_language_model and args.pipeline_model_parallel_size > 1 and keeps_optimizer:
+        raise DHPError(
+            "--freeze-language-model leaves the later pipeline stages without an optimizer, which Megatron cannot "
+            "checkpoint: add --no-save-optim --no-load-optim, or use TP in place of PP."
+        )
+    return Tuning(
+        freeze_encoder=args.freeze_encoder,
+        freeze_projector=args.freeze_projector,
+        freeze_language=args.freeze_language_model,
+        recompute_encoder=args.recompute_encoder,
+    )
+
+
+def open_model(args: argparse.Namespace) -> tuple[ModelDescription, StoredWeights | None]:
+    if args.hf_model is None:
+        validate(args, DHPConfig.from_arguments(args), world_size=args.world_size)
+        raise DHPError("--hf-model is missing: name a Qwen3-VL or InternVL3 checkpoint, as a folder or a hub name.")
+    description = ModelDescription.load(args.hf_model)
+    stored = None if args.random_init else StoredWeights(args.hf_model, tied=description.tied)
+    if description.tied and (args.untie_embeddings_and_output_weights or (stored and stored.has_own_head())):
+        description = description.with_tied_embeddings(False)
+    return description, stored
+
+
+def settle_model(args: argparse.Namespace, parser: argparse.ArgumentParser, description: ModelDescription) -> None:
+    """Give Megatron the checkpoint's dimensions. A flag that contradicts them is an error."""
+    fixed = {name: parser.get_default(name) for name in _FIXED_BY_THE_CHECKPOINT if hasattr(args, name)}
+    for name, value in (fixed | description.megatron_arguments()).items():
+        given = getattr(args, name, None)
+        if given not in (value, parser.get_default(name)):
+            flag = next(action.option_strings[0] for action in parser._actions if action.dest == name)
+            raise DHPError(f"{flag} sets {name} to {given}, but {args.hf_model} needs {value}: drop it, or its recipe.")
+        setattr(args, name, value)
+    text = description.text
+    multiple = args.make_vocab_size_divisible_by * args.tensor_model_parallel_size
+    args.padded_vocab_size = text.vocab_size + -text.vocab_size % max(1, multiple)
+    args.tokenizer_type = "NullTokenizer"  # the data path has the checkpoint's own
+    args.max_position_embeddings = max(text.max_position_embeddings, args.seq_length or 0)
+    if (longest := description.longest_sample) and (args.seq_length or 0) > longest:
+        raise DHPError(
+            f"--seq-length {args.seq_length} is over the {longest} positions of {args.hf_model}, past which its "
+            "dynamic rotary scaling is not supported: lower it."
+        )
+
+
+def require_schedule(args: argparse.Namespace) -> None:
+    if args.skip_train:
+        return
+    if args.lr is None:
+        raise DHPError("--lr is missing: give a learning rate, such as 1e-5.")
+    if args.train_iters is None and args.train_samples is None:
+        raise DHPError("--train-iters is missing: give the number of steps, or --train-samples.")
+
+
+def settle_parallelism(args: argparse.Namespace) -> int:
+    """Returns the longest sample that may be trained on."""
+    longest = args.seq_length or args.max_position_embeddings
+    args.dhp_cpu = args.dhp_cpu or accelerator() == "cpu"
+    given = DHPConfig.from_arguments(args)
+    # The model always runs on DHP's attention, so the rules of --dhp hold and Transformer Engine's do not.
+    args.dhp = True
+    validate(args, DHPConfig.from_arguments(args), world_size=args.world_size)
+    if not given.enabled:
+        if given.solver != "default" or given.a2a_size is not None:
+            raise DHPError("--dhp-solver and --dhp-a2a-size choose how DHP plans, but --dhp is not given: add it.")
+        args.dhp_solver, args.dhp_static_degree = "static", args.context_parallel_size
+        args.dhp_a2a_size = static_a2a_size(args) or 1
+    elif not args.hierarchical_context_parallel_sizes and "a2a" not in args.cp_comm_type:
+        _free_batch_from_pool(args)
+    args.seq_length = longest + -longest % (2 * args.context_parallel_size)
+    args.max_position_embeddings = max(args.max_position_embeddings, args.seq_length)
+    return longest
+
+
+def _free_batch_from_pool(args: argparse.Namespace) -> None:
+    """Megatron wants the batch to divide by the DP size. To DHP, DP x CP is one pool, so ranks can count as CP."""
+    batches = [size for size in (args.global_batch_size, getattr(args, "eval_global_batch_size", None)) if size]
+    if batches and args.micro_batch_size > 0 and not hasattr(args, "context_parallel_algo"):  # MindSpeed acts on CP
+        model_ranks = args.tensor_model_parallel_size * args.pipeline_model_parallel_size
+        replicas = args.world_size // model_ranks // args.context_parallel_size
+        kept = math.gcd(replicas, *(size // args.micro_batch_size for size in batches))
+        args.context_parallel_size *= replicas // kept

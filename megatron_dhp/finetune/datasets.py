@@ -1,0 +1,142 @@
+"""Megatron's data flags, read as manifests."""
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+from megatron.training import print_rank_0
+from megatron.training.utils import get_blend_and_blend_per_split
+
+from megatron_dhp.data.corpus import Corpus, open_corpus
+from megatron_dhp.data.processors import Processor
+from megatron_dhp.data.settings import DataSettings
+from megatron_dhp.data.streaming import CorpusSteps
+from megatron_dhp.errors import DHPError
+from megatron_dhp.finetune.turns import rank_zero_first
+from megatron_dhp.hosts.megatron_lm.loop import PlannedDataset
+from megatron_dhp.planner import ModelShape, estimate_cost
+from megatron_dhp.planner.memory import sample_loads
+
+SPLITS = ("train", "valid", "test")
+_DEFAULT_EVALUATION_STEPS = 10
+_SAMPLES_FOR_FRAME_SIZE = 32
+
+
+def settle_evaluation(args: argparse.Namespace) -> None:
+    """Megatron's defaults would hold samples out unasked, and evaluate on data that is not there."""
+    if args.data_path or args.data_args_path:
+        args.split = args.split or "100,0,0"
+    elif args.split:
+        raise DHPError(f"--split {args.split} divides --data-path, which is not given: drop it, or use --data-path.")
+    has_training, has_validation, has_test = (found is not None for found in _manifests(args).values())
+    if not has_training and not args.skip_train:
+        raise DHPError(
+            "there is no training data: name a JSON or JSONL manifest of conversations with --data-path, and leave "
+            "training a share of any --split."
+        )
+    if has_test and not has_validation:
+        raise DHPError(
+            "there is test data but no validation data, without which Megatron evaluates on neither: give "
+            "--valid-data-path or a second share of --split, or drop the test data."
+        )
+    if args.eval_iters is None:
+        args.eval_iters = _DEFAULT_EVALUATION_STEPS if has_validation else 0
+    elif args.eval_iters > 0 and not has_validation:
+        raise DHPError(
+            f"--eval-iters is {args.eval_iters}, but there is no validation data: give --train-data-path and "
+            "--valid-data-path, or --split such as 99,1,0, or --eval-iters 0."
+        )
+    if args.eval_interval is None:
+        args.eval_interval = 1000
+
+
+def open_datasets(
+    args: argparse.Namespace,
+    processor: Processor,
+    settings: DataSettings,
+    longest: int,
+    shape_for: Callable[[int], ModelShape],
+) -> tuple[dict[str, PlannedDataset], ModelShape]:
+    """The splits that have data, and the model's shape for this data's typical patches in a frame."""
+    limit, limit_name = _limit(args, longest, shape_for(1))
+    opened: dict[tuple[tuple[float | None, str], ...], Corpus] = {}
+    corpora = {}
+    with rank_zero_first("index") as first:
+        for split, found in _manifests(args).items():
+            if found is None or (split != "train" and not args.eval_iters):
+                continue
+            manifests, (begin, end) = found
+            if manifests not in opened:
+                opened[manifests] = open_corpus(
+                    manifests,
+                    processor,
+                    settings,
+                    limit=limit,
+                    limit_name=limit_name,
+                    progress=first,
+                    check_media=first,
+                )
+                print_rank_0("\n".join(f"[dhp] {line}" for line in opened[manifests].summary()))
+            corpora[split] = opened[manifests]
+            if (begin, end) != (0, 1):
+                corpora[split] = opened[manifests].part(begin, end, f"the {split} share of --split {args.split}")
+    if not corpora:
+        raise DHPError("no data was given: name a JSON or JSONL manifest of conversations with --data-path.")
+    steps = partial(CorpusSteps, seed=args.seed, workers=args.num_workers, mask_broken=settings.broken_media == "mask")
+    datasets = {split: PlannedDataset(split, steps(corpus)) for split, corpus in corpora.items()}
+    return datasets, shape_for(_patches_per_frame(next(iter(corpora.values()))))
+
+
+def _manifests(
+    args: argparse.Namespace,
+) -> dict[str, tuple[tuple[tuple[float | None, str], ...], tuple[float, float]] | None]:
+    """For each split, its (weight, path) pairs and the stretch of each that it takes."""
+    try:
+        whole, per_split = get_blend_and_blend_per_split(args)
+    except AssertionError as error:
+        raise DHPError("the data paths mix weights and paths unevenly: give a weight before each, or none.") from error
+    blends, stretches = per_split or [None] * 3, [(0.0, 1.0)] * 3
+    if whole is not None:
+        stretches = _stretches(args.split)
+        blends = [whole if end > begin else None for begin, end in stretches]
+    return {
+        split: blend and (tuple(zip(blend[1] or [None] * len(blend[0]), blend[0], strict=True)), stretch)
+        for split, blend, stretch in zip(SPLITS, blends, stretches, strict=True)
+    }
+
+
+def _stretches(split: str) -> list[tuple[float, float]]:
+    try:
+        shares = [float(share) for share in split.replace("/", ",").split(",")]
+    except ValueError:
+        shares = []
+    if not 1 <= len(shares) <= 3 or min(shares) < 0 or not 0 < sum(shares) < np.inf:
+        raise DHPError(f"--split is {split!r}: give the shares of training, validation and test, such as 99,1,0.")
+    ends = np.cumsum([0, *shares, 0, 0][:4])
+    ends = (ends / ends[-1]).tolist()
+    return [(ends[i], ends[i + 1]) for i in range(3)]
+
+
+def _limit(args: argparse.Namespace, longest: int, shape: ModelShape) -> tuple[Callable[[np.ndarray], np.ndarray], str]:
+    """Which sizes may be trained on. A budget that comes from memory is known, and checked, once the model is built."""
+    budget, name = args.dhp_max_tokens_per_rank, f"--seq-length {longest}"
+    if budget is None:
+        return lambda sizes: sizes[:, 0] <= longest, name
+    pool = args.world_size // args.tensor_model_parallel_size // args.pipeline_model_parallel_size
+    degree = args.dhp_static_degree or pool - pool % (args.dhp_a2a_size or 1)
+    charge = estimate_cost(shape, "cpu").tokens_per_patch  # the same on every device
+    multiple = args.tensor_model_parallel_size if args.sequence_parallel else 1
+
+    def fits(sizes: np.ndarray) -> np.ndarray:
+        loads = sample_loads(sizes, degree, tokens_per_patch=charge, pack_multiple=multiple)
+        return (loads <= budget) & (sizes[:, 0] <= longest)
+
+    return fits, f"{degree} ranks at --dhp-max-tokens-per-rank {budget}, or {name}"
+
+
+def _patches_per_frame(corpus: Corpus) -> int:
+    """Weighted by patches, as the encoder's work is."""
+    indices = np.unique(np.linspace(0, len(corpus) - 1, _SAMPLES_FOR_FRAME_SIZE).astype(int))
+    patches = np.array([frame.patches for index in indices for frame in corpus.sample(int(index)).frames], float)
+    return round(patches @ patches / patches.sum()) if len(patches) else 1

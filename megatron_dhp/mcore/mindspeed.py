@@ -1,0 +1,42 @@
+"""Living beside MindSpeed, which adapts Megatron to Ascend by replacing parts of it when it is imported."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from megatron_dhp.errors import DHPError
+from megatron_dhp.mcore.patching import Hook, Patches
+
+ADAPTOR = "mindspeed.megatron_adaptor"
+
+
+def activate() -> None:
+    """For our entry points, before they import Megatron. It does nothing on a machine without an NPU."""
+    from megatron_dhp.runtime.device import accelerator  # torch must come before the adaptor
+
+    if ADAPTOR in sys.modules or "--dhp-cpu" in sys.argv or accelerator() != "npu":
+        return
+    if importlib.util.find_spec("mindspeed") is None:
+        raise DHPError("this is an Ascend machine, where Megatron needs MindSpeed: install it from its source.")
+    if "megatron.core" in sys.modules:
+        raise DHPError(f"Megatron was imported before MindSpeed: import torch, then {ADAPTOR}, then Megatron.")
+    importlib.import_module(ADAPTOR)
+
+
+def stay_on_top(patches: Patches, hooks: Sequence[Hook]) -> None:
+    """MindSpeed's `repatch` removes its patches and applies them again. Ours step aside for it and then return."""
+    if ADAPTOR not in sys.modules:
+        return
+
+    def repatch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        patches.undo()
+        try:
+            return original(*args, **kwargs)
+        finally:
+            patches.apply(hooks)
+            stay_on_top(patches, hooks)
+
+    if not hasattr(getattr(sys.modules[ADAPTOR], "repatch", None), "dhp_hook"):
+        patches.apply([Hook(f"{ADAPTOR}:repatch", repatch, "it would remove DHP's hooks", optional=True)])

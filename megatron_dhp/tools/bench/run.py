@@ -1,0 +1,70 @@
+"""The bench's launch, in which one rank and the solvers take turns."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from megatron_dhp.data.processors import require_vision_extra
+from megatron_dhp.errors import DHPError
+from megatron_dhp.local_ranks import train_locally
+from megatron_dhp.planner.profile import Profile
+from megatron_dhp.tools.bench.contest import CONTENDERS, turns
+from megatron_dhp.tools.bench.results import Timed, summarise
+from megatron_dhp.tools.bench.workload import ON_ACCELERATORS, ON_CPU
+
+# No weights are loaded, and they barely move, so that every round does the same arithmetic.
+_FLAGS = ("--dhp", "--random-init", "--lr", "1e-6", "--lr-decay-style", "constant", "--log-interval", "10")
+_NO_PAUSES = "--manual-gc"  # or a full collection stalls whichever contender has the turn
+_SET_BY_THE_BENCH = (
+    *("--dhp-solver", "--dhp-static-degree", "--dhp-profile", "--dhp-calibrate-only", "--dhp-step-log", "--dhp-config"),
+    *("--train-iters", "--train-samples", "--eval-iters", "--load", "--save"),
+)
+
+
+def run_bench(
+    folder: Path, ranks: int, batches: int, rounds: int, extra: Sequence[str], *, cpu: bool
+) -> dict[str, Any]:
+    flags = [*_FLAGS, _NO_PAUSES, "--eval-iters", "0", *_write_workload(folder, ranks, batches, extra, cpu), *extra]
+    order, log, profile = turns(batches, rounds), folder / "steps.jsonl", folder / "profile.json"
+    flags += ["--train-iters", str(len(order)), "--dhp-step-log", str(log)]
+    flags += ["--dhp-calibrate", "--dhp-profile", str(profile)]
+    print(f"training {len(order)} steps on {ranks} rank(s): {', '.join(CONTENDERS)}", flush=True)
+    words = [str(batches), str(rounds), *flags]
+    train_locally(words, ranks, folder / "train.log", _is_news, "megatron_dhp.tools.bench.ranks")
+    steps = [json.loads(line) for line in log.read_text().splitlines()]
+    if len(steps) != len(order):
+        raise DHPError(f"training ended after {len(steps)} of {len(order)} steps; see {folder / 'train.log'}.")
+    ends = [*(step["began_at"] for step in steps[1:]), steps[-1]["began_at"] + steps[-1]["seconds"]]
+    timed = [Timed(turn, step, end - step["began_at"]) for turn, step, end in zip(order, steps, ends, strict=True)]
+    return summarise([each for each in timed if each.turn.round is not None], Profile.load(profile))
+
+
+def _is_news(line: str) -> bool:
+    return line.startswith(("[dhp] calibrat", "[dhp] token budget", "[dhp] costs: mean", "[dhp] warning: the timings"))
+
+
+def _write_workload(folder: Path, ranks: int, batches: int, extra: Sequence[str], cpu: bool) -> list[str]:
+    """Its flags. The user's own model and data take the place of the generated ones."""
+    require_vision_extra()
+    if taken := [flag for flag in extra if flag.partition("=")[0] in _SET_BY_THE_BENCH]:
+        raise DHPError(f"{taken[0]} would change what the bench compares: drop it.")
+    workload = ON_CPU if cpu else ON_ACCELERATORS
+    parser = argparse.ArgumentParser(prog="megatron-dhp bench --", allow_abbrev=False, add_help=False)
+    parser.add_argument("--hf-model")
+    parser.add_argument("--data-path", "--train-data-path", nargs="+")
+    parser.add_argument("--global-batch-size", type=int, default=max(workload.samples_per_batch, 4 * ranks))
+    given = parser.parse_known_args(extra)[0]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise DHPError(f"--output {folder} cannot be made ({error}): choose another folder.") from error
+    flags = [flag for flag in workload.flags if flag != "--bf16" or "--fp16" not in extra]
+    flags += ["--global-batch-size", str(given.global_batch_size)]
+    if not given.hf_model:
+        flags += ["--hf-model", str(workload.write_model(folder / "model"))]
+    if not given.data_path:
+        manifest = workload.write_data(folder / "data", batches * given.global_batch_size)
+        flags += ["--data-path", str(manifest), "--index-cache", str(folder / "index")]
+    return flags
