@@ -1,0 +1,109 @@
+"""Reads a Hugging Face checkpoint's config and finds its files, with neither torch nor transformers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatron_dhp.errors import DHPError
+from megatron_dhp.files import FilePath, load_json
+
+SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")  # the config, the tokenizer and the processor's settings
+_WHAT_TO_GIVE = "give the folder or hub name of a Hugging Face checkpoint"
+
+
+class ConfigSection(dict[str, Any]):
+    """An object of a checkpoint's JSON files. A key that is null counts as absent, and errors name their place."""
+
+    def __init__(self, values: object, source: str, prefix: str = "") -> None:
+        if not isinstance(values, Mapping):
+            name = prefix.rstrip(".") or "it"
+            raise DHPError(f"{source}: {name} is {values!r:.60}; give an object of keys and values")
+        super().__init__({key: value for key, value in values.items() if value is not None})
+        self.source, self.prefix = source, prefix
+
+    def section(self, key: str) -> "ConfigSection":
+        """The object under this key, empty if there is none."""
+        return ConfigSection(self.get(key, {}), self.source, f"{self.prefix}{key}.")
+
+    def count(self, *keys: str, default: int | None = None) -> int:
+        """The whole number under the first of these keys that is set. Of a height and a width, the height."""
+        for key in keys:
+            if value := self.get(key):
+                number = value[0] if isinstance(value, list) else value
+                if type(number) not in (int, float) or number < 1 or number % 1:
+                    raise DHPError(f"{self.source}: {self.prefix}{key} is {value!r:.60}; give a whole number above 0")
+                return int(number)
+        if default is None:
+            names = " or ".join(self.prefix + key for key in keys)
+            raise DHPError(
+                f"{self.source}: it lacks {names}; give a Hugging Face config.json that states the dimensions"
+            )
+        return default
+
+    def require(self, key: str, *supported: object) -> None:
+        """Refuse any value of this key but these. A key that is absent passes."""
+        if key in self and self[key] not in supported:
+            raise DHPError(
+                f"{self.source} has {self.prefix}{key} = {self[key]!r:.60}, and only "
+                f"{' or '.join(map(repr, supported))} can be trained: use another checkpoint"
+            )
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str  # as the user gave it
+    folder: Path  # holds the small files, and the weights once they are fetched
+    config: ConfigSection
+    on_hub: bool = False
+
+    @property
+    def model_type(self) -> str:
+        return str(self.config.get("model_type", ""))
+
+    @property
+    def text(self) -> ConfigSection:
+        """The language model's part of the config, which for a text-only model is all of it."""
+        return self.config.section("text_config") or self.config.section("llm_config") or self.config
+
+    @property
+    def vision(self) -> ConfigSection:
+        return self.config.section("vision_config")
+
+    def json(self, name: str) -> ConfigSection:
+        """Another of the checkpoint's JSON files, empty if there is none of this name."""
+        path = self.folder / name
+        return ConfigSection(load_json(path) if path.is_file() else {}, str(path))
+
+    def fetch(self, names: Sequence[str]) -> None:
+        """Bring these large files into the folder, from the revision that the config came from."""
+        if self.on_hub and not all((self.folder / name).is_file() for name in names):
+            _download(self.name, names, revision=self.folder.name)
+
+
+def open_checkpoint(source: FilePath) -> Checkpoint:
+    """Open a checkpoint by its folder, its config file or its hub name. No weights are fetched."""
+    name, path = str(source), Path(source).expanduser()
+    on_hub = not path.exists()
+    if on_hub and (name.startswith(("/", ".", "~")) or name.endswith(".json")):
+        raise DHPError(f"{name} is not a folder or a file: {_WHAT_TO_GIVE}")
+    if on_hub:
+        path = _download(name, SMALL_FILES)
+    file = path / "config.json" if path.is_dir() else path
+    if not file.exists():
+        raise DHPError(f"{name} has no config.json: {_WHAT_TO_GIVE}")
+    place = f"the config of {name}" if on_hub else str(file)
+    return Checkpoint(name, file.parent, ConfigSection(load_json(file), place), on_hub)
+
+
+def _download(name: str, patterns: Sequence[str], revision: str | None = None) -> Path:
+    try:
+        from huggingface_hub import snapshot_download
+
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
+    except Exception as error:  # the hub's client and the HTTP library under it each have their own
+        reason = str(error).strip().partition("\n")[0]
+        raise DHPError(
+            f"{name} is not a folder here and the Hugging Face hub did not serve it ({reason}): "
+            "check the name, or download the checkpoint and give its folder"
+        ) from None

@@ -1,0 +1,209 @@
+"""The model families, and which of them a checkpoint belongs to. It imports neither torch nor transformers.
+
+Training, `index`, `check`, `simulate` and `export` all ask here, so they accept and refuse the same checkpoints.
+"""
+
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import entry_points
+from typing import Any, NamedTuple
+
+from megatron_dhp.errors import DHPError
+from megatron_dhp.hf_checkpoint import Checkpoint, ConfigSection
+
+ENTRY_POINT_GROUP = "megatron_dhp.families"
+PRETRAIN_VLM, PRETRAIN_GPT, BRIDGE = "pretrain_vlm.py", "Megatron-LM's pretrain_gpt.py", "Megatron-Bridge"
+
+_BUILT_IN = (
+    "megatron_dhp.families.qwen3_vl.spec:FAMILY",
+    "megatron_dhp.families.internvl.spec:FAMILY",
+)
+_ROTARY_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoder:
+    """What sets one kind of language model apart from Llama, beyond what its config states."""
+
+    qk_norm: bool = False
+    qkv_bias: bool = False
+
+
+LLAMA, QWEN2, QWEN3 = Decoder(), Decoder(qkv_bias=True), Decoder(qk_norm=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Encoder:
+    """The dimensions of a vision encoder, and how it turns pixels into tokens."""
+
+    layers: int
+    hidden: int
+    ffn_hidden: int
+    patch: int  # pixels along a patch's side
+    merge: int = 1  # patches along the side of what becomes one token
+    frames_per_span: int = 1  # video frames that are encoded together, into the tokens of one
+    tile: int = 0  # pixels along a tile's side, where the encoder takes tiles of one size only
+    deepstack_levels: int = 0  # further feature sets, added after the first decoder layers
+
+    @property
+    def patch_width(self) -> int:
+        """Values in a row of the encoder's input."""
+        return 3 * self.frames_per_span * self.patch**2
+
+    @property
+    def patches_per_token(self) -> int:
+        return self.merge**2
+
+    @property
+    def pixels_per_token(self) -> int:
+        return (self.patch * self.merge) ** 2
+
+    @property
+    def tile_tokens(self) -> int:
+        return (-(-self.tile // (self.patch * self.merge))) ** 2
+
+
+class Preset(NamedTuple):
+    """The dimensions of a published checkpoint, so that `simulate` can price it with no download."""
+
+    hub_name: str
+    config: Mapping[str, object]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """All that is particular to one kind of model. Parts that need torch are dotted paths, `package.module:Name`."""
+
+    name: str
+    model_types: tuple[str, ...]  # the values of `model_type` in its config.json
+    decoders: Mapping[str, Decoder]  # by the language model's own `model_type`; the first is the default
+    processor: str  # a subclass of data.processors.Processor
+    tower: str | None = None  # a subclass of models.tower.VisionTower
+    encoder: Callable[[Checkpoint], Encoder] | None = None  # reads the tower's dimensions, and may refuse them
+    tiny: str | None = None  # a function from a model type to a models.tiny.TinyModel
+    decoder_prefix: str = ""  # of the language model's tensors in transformers, after the leading "model."
+    stored_prefixes: Mapping[str, str] = field(default_factory=dict)  # where files spell a prefix another way
+    presets: Mapping[str, Preset] = field(default_factory=dict)
+    other_hosts: tuple[str, ...] = ()  # those that train it with a model of their own
+    refusals: Mapping[str, str] = field(default_factory=dict)  # advice for related model types that it does not take
+
+    def __post_init__(self) -> None:
+        if (self.tower is None) != (self.encoder is None):
+            raise DHPError(f"the family {self.name} has only one of `tower` and `encoder`: give both, or neither")
+
+    def decoder(self, checkpoint: Checkpoint) -> Decoder:
+        checkpoint.text.require("model_type", *self.decoders)
+        return self.decoders[checkpoint.text.get("model_type", next(iter(self.decoders)))]
+
+
+def load(path: str) -> Any:
+    """Import what a dotted path names."""
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise DHPError(f"cannot import {path} ({error}): install what it needs, or correct its family") from error
+
+
+@cache
+def families() -> Mapping[str, Family]:
+    """The built-in families and those of installed packages, by model type."""
+    found: dict[str, Family] = {}
+    for path in (*_BUILT_IN, *(point.value for point in entry_points(group=ENTRY_POINT_GROUP))):
+        family = load(path)
+        if not isinstance(family, Family):
+            raise DHPError(f"the entry point {path} is a {type(family).__name__}: name a megatron_dhp.registry.Family")
+        for model_type in family.model_types:
+            if found.setdefault(model_type, family) is not family:
+                raise DHPError(
+                    f"the families {found[model_type].name} and {family.name} ({path}) both claim the model type "
+                    f"{model_type!r}: uninstall one"
+                )
+    return found
+
+
+def presets() -> dict[str, Preset]:
+    return {name: preset for family in families().values() for name, preset in family.presets.items()}
+
+
+def family_of(checkpoint: Checkpoint) -> Family:
+    """The family that trains this checkpoint. If none does, the error says why."""
+    family = families().get(checkpoint.model_type)
+    if family is None:
+        advice = {kind: text for one in families().values() for kind, text in one.refusals.items()}
+        remedy = f"use one of type {', '.join(families())}, or install a package that registers its family"
+        raise DHPError(
+            f"{checkpoint.name} is a model of type {checkpoint.model_type!r}, which no family trains: "
+            f"{advice.get(checkpoint.model_type, remedy)}"
+        )
+    family.decoder(checkpoint)
+    text = checkpoint.text
+    _require_plain_attention(text)
+    text.require("hidden_act", "silu")
+    text.require("attention_dropout", 0)
+    rotary = text.section("rope_scaling") or text.section("rope_parameters")
+    for key in ("rope_type", "type"):
+        rotary.require(key, *_ROTARY_TYPES)
+    for section in (text, rotary):
+        section.require("partial_rotary_factor", 1)
+    if family.encoder:
+        family.encoder(checkpoint)
+    return family
+
+
+def encoder_of(checkpoint: Checkpoint) -> Encoder | None:
+    """The vision encoder of any checkpoint. Without a family, it is read from the keys that most configs use."""
+    family, vision = families().get(checkpoint.model_type), checkpoint.vision
+    if family and family.encoder:
+        return family.encoder(checkpoint)
+    if not vision:
+        return None
+    shrink = checkpoint.config.get("downsample_ratio")
+    merge = round(1 / shrink) if isinstance(shrink, float) and 0 < shrink <= 1 else 1
+    levels = vision.get("deepstack_visual_indexes")
+    return Encoder(
+        layers=vision.count("depth", "num_hidden_layers"),
+        hidden=vision.count("hidden_size"),
+        ffn_hidden=vision.count("intermediate_size"),
+        patch=vision.count("patch_size"),
+        merge=vision.count("spatial_merge_size", default=merge),
+        frames_per_span=vision.count("temporal_patch_size", default=1),
+        tile=vision.count("image_size", default=0),
+        deepstack_levels=len(levels) if isinstance(levels, list) else 0,
+    )
+
+
+def hosts_of(checkpoint: Checkpoint) -> tuple[str, ...]:
+    """The hosts under which DHP can train this checkpoint. If there is none, the error says why."""
+    _require_plain_attention(checkpoint.text)
+    try:
+        return (PRETRAIN_VLM, *family_of(checkpoint).other_hosts)
+    except DHPError:
+        if checkpoint.text is not checkpoint.config or checkpoint.vision or checkpoint.config.get("is_encoder_decoder"):
+            raise
+    return PRETRAIN_GPT, BRIDGE  # they build a plain decoder, dense or with experts, from their own settings
+
+
+def _require_plain_attention(text: ConfigSection) -> None:
+    """Refuse what DHP's attention cannot stand in for, under any host."""
+    kinds = text.get("layer_types")
+    obstacles = {
+        "kv_lora_rank": "multi-latent attention",
+        "linear_num_key_heads": "linear attention",
+        "hybrid_override_pattern": "state-space layers",
+        "mamba_d_state": "state-space layers",
+        "state_size": "state-space layers",
+        "attn_logit_softcapping": "capped attention logits",
+    }
+    if isinstance(kinds, list) and any(kind != "full_attention" for kind in kinds):
+        obstacles["layer_types"] = "layers other than full attention"
+    # Qwen's configs state a window that is off unless a switch turns it on.
+    if text.get("use_sliding_window", not str(text.get("model_type")).startswith("qwen")) and kinds is None:
+        obstacles["sliding_window"] = obstacles["use_sliding_window"] = "a sliding window"
+    for key, obstacle in obstacles.items():
+        if text.get(key):
+            raise DHPError(
+                f"{text.source} calls for {obstacle} ({text.prefix}{key}), and DHP has only full causal attention: "
+                "use another checkpoint"
+            )
