@@ -1,4 +1,4 @@
-"""The coefficients of time and memory."""
+"""The coefficients of time and memory, and their estimate from a model's dimensions and the device table."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -8,6 +8,9 @@ from typing_extensions import Self
 
 from megatron_dhp.errors import DHPError
 from megatron_dhp.planner.checks import fields_from_json, finite_number
+from megatron_dhp.planner.devices import DEVICES
+from megatron_dhp.planner.memory import tokens_per_patch
+from megatron_dhp.planner.shapes import ModelShape, VisionShape
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,3 +50,46 @@ class CostModel:
     @classmethod
     def from_json(cls, document: Any) -> Self:
         return cls(**fields_from_json(cls, "cost", document))
+
+
+def estimate_cost(shape: ModelShape, device: str) -> CostModel:
+    """The costs of a model on a device that nobody measured.
+
+    `device` is a key of DEVICES. A pack's frames are dealt over the TP ranks too.
+    """
+    if device not in DEVICES:
+        raise DHPError(f"the device {device!r} is not in the table; choose from {', '.join(DEVICES)}")
+    rates, tp = DEVICES[device], shape.tensor_parallel
+    flops = rates.flops / (rates.fp32_slowdown if shape.bytes_per_value >= 4 else 1)
+    forwards = 1 + shape.recompute
+    backwards = 2 if shape.trainable else 1  # a frozen weight still passes the gradient on
+    matmuls = shape.layers * shape.layer_weights * (forwards + backwards) + shape.hidden * shape.vocab * (1 + backwards)
+    # A causal forward is 2 FLOPs for each pair of tokens and channel; a fused backward is 2.5 times that.
+    attention = shape.layers * shape.heads * shape.head_dim * (2 * forwards + 5)
+    tp_bytes = shape.layers * (forwards + 1) * 4 * (1 - 1 / tp) * shape.hidden * shape.bytes_per_value
+    head_bytes = shape.layers * shape.head_dim * shape.bytes_per_value
+    kv_heads = shape.kv_heads_per_rank
+    vision = shape.vision
+    return CostModel(
+        seconds_per_micro_batch=(shape.layers + (vision.layers / 2 if vision else 0)) * rates.seconds_per_layer,
+        seconds_per_token=2 * matmuls / tp / flops + tp_bytes / rates.bytes_per_second_within_node,
+        seconds_per_token_squared=attention / tp / flops,
+        seconds_per_patch=_patch_flops(vision) / tp / flops if vision else 0.0,
+        seconds_per_hop=shape.layers * (forwards + 2) * rates.seconds_per_message,
+        # K and V go round in each forward and in the backward, and so do their gradients.
+        ring_bytes_per_token=(forwards + 2) * 2 * kv_heads * head_bytes,
+        # Q, K, V and the output, in each forward and in the backward.
+        a2a_bytes_per_token=(forwards + 1) * 2 * (shape.heads / tp + kv_heads) * head_bytes,
+        bytes_per_second_within_node=rates.bytes_per_second_within_node,
+        bytes_per_second_between_nodes=rates.bytes_per_second_between_nodes,
+        ring_overlap=0.0 if device == "cpu" else 1.0,  # the core that computes also copies
+        patches_per_frame=vision.patches_per_frame * tp if vision else 0.0,  # a frame for each TP rank
+        tokens_per_patch=tokens_per_patch(shape),
+    )
+
+
+def _patch_flops(vision: VisionShape) -> float:
+    attention = 4 * vision.layers * vision.hidden * vision.patches_per_frame
+    if not vision.trainable:
+        return 2 * vision.weights + attention
+    return 2 * vision.weights * (3 + vision.recompute) + attention * (3.5 + vision.recompute)

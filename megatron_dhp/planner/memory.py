@@ -1,37 +1,135 @@
-"""What a pack of samples asks of each rank of its group, in tokens."""
+"""The one account of a device's memory: what parameters take, how many tokens fit in the rest, and what a pack takes.
+
+budget = a share of (capacity - parameters' state) / activation_bytes_per_token
+load   = a rank's rows + tokens_per_patch * patches / degree
+"""
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from megatron_dhp.errors import DHPError
+from megatron_dhp.planner.shapes import ModelShape
+from megatron_dhp.planner.sizes import SampleSize, SizeTable
 
-def round_up(value: int, multiple: int) -> int:
+_Count = TypeVar("_Count", int, np.ndarray)
+
+_FP32_BYTES = 4
+_BUDGET_UNIT = 64
+# The shares of free memory that a budget may fill. The rest is for fragmentation, for frames and experts that fall
+# unevenly on the ranks and, where nothing was measured, for communicators and the error of the estimate.
+_ESTIMATED_FILL, _MEASURED_FILL, _MEASURED_FILL_WITH_EXPERTS = 0.6, 0.85, 0.7
+_NEGLIGIBLE_LOSS = 0.03  # of the room for activations; the unfilled share covers it
+
+
+class DeviceMemory(NamedTuple):
+    """The memory of the device that has least, in bytes."""
+
+    capacity_bytes: float  # all that the process's tensors can take, those that exist included
+    free_bytes: float  # what weights, gradients and the optimizer's state leave of it
+
+
+def adam_bytes(parameters: float, shards: float = 1) -> float:
+    """Adam's two moments, which it allocates only at its first step. A distributed optimizer has several `shards`."""
+    return 2 * _FP32_BYTES * parameters / shards
+
+
+def state_bytes(parameters: float, bytes_per_value: int, *, trainable: bool = True, shards: float = 1) -> float:
+    """All that parameters take: weights, and for trained ones fp32 gradients, master weights and Adam's moments."""
+    if not trainable:
+        return parameters * bytes_per_value
+    master = _FP32_BYTES * parameters / shards if bytes_per_value < _FP32_BYTES else 0
+    return parameters * (bytes_per_value + _FP32_BYTES) + master + adam_bytes(parameters, shards)
+
+
+def activation_bytes_per_token(shape: ModelShape) -> float:
+    """What one device keeps for the backward pass, over all layers, with fused attention and sequence parallelism.
+
+    It holds under 1F1B too: the first stage has 1/PP of the layers and PP micro-batches in flight.
+    """
+    attention = 2 * (shape.heads + shape.kv_heads) * shape.head_dim
+    layer = 4 * shape.hidden + attention + (3 if shape.gated_mlp else 2) * shape.active_ffn_hidden
+    kept = shape.layers * shape.hidden + layer if shape.recompute else shape.layers * layer
+    logits = shape.vocab * (shape.bytes_per_value + 4)  # the loss works on an fp32 copy
+    return (kept * shape.bytes_per_value + logits) / shape.tensor_parallel
+
+
+def tokens_per_patch(shape: ModelShape) -> float:
+    """What the encoder keeps for a patch, counted in language tokens."""
+    if (vision := shape.vision) is None:
+        return 0.0
+    kept = layer = 8 * vision.hidden + 2 * vision.ffn_hidden
+    if vision.trainable:
+        kept = vision.layers * vision.hidden + layer if vision.recompute else vision.layers * layer
+    patch_bytes = (vision.patch_width + kept) * shape.bytes_per_value
+    return patch_bytes / shape.tensor_parallel / activation_bytes_per_token(shape)
+
+
+def whole_budget(tokens: float) -> int:
+    """The budget for this many tokens: a round figure below it, or 0."""
+    return max(0, int(tokens) // _BUDGET_UNIT * _BUDGET_UNIT)
+
+
+def estimated_budget(shape: ModelShape, free_bytes: float) -> int:
+    """The tokens that a rank can hold in this much memory, by the model's dimensions."""
+    if not (budget := whole_budget(free_bytes * _ESTIMATED_FILL / activation_bytes_per_token(shape))):
+        raise no_room(free_bytes)
+    return budget
+
+
+def measured_room(free_bytes: float, *, has_experts: bool) -> float:
+    """The bytes that a full micro-batch may take, where its peak is measured."""
+    return free_bytes * (_MEASURED_FILL_WITH_EXPERTS if has_experts else _MEASURED_FILL)
+
+
+def lowered_budget(budget: int, room_bytes: float, lost_bytes: float) -> int:
+    """A budget that was measured in `room_bytes`, on a device that now has `lost_bytes` less to give."""
+    if lost_bytes <= _NEGLIGIBLE_LOSS * room_bytes:
+        return budget
+    return whole_budget(budget * (1 - lost_bytes / room_bytes))
+
+
+def no_room(free_bytes: float) -> DHPError:
+    return DHPError(
+        f"the model and its optimizer leave {free_bytes / 2**30:.1f} GiB for activations, which holds no micro-batch: "
+        "raise TP or PP, distribute the optimizer, recompute, or give a rank's token budget yourself."
+    )
+
+
+def round_up(value: _Count, multiple: int) -> _Count:
     return -(-value // multiple) * multiple
 
 
-def padded_tokens(tokens: int, degree: int) -> int:
+def padded_tokens(tokens: _Count, degree: int) -> _Count:
     """Each rank of a group holds two equal chunks of a sample, so that causal attention is balanced."""
     return tokens if degree == 1 else round_up(tokens, 2 * degree)
+
+
+def patch_charges(sizes: SizeTable, tokens_per_patch: float) -> np.ndarray:
+    """The memory of each sample's patches, in whole tokens."""
+    return np.ceil(tokens_per_patch * sizes.patches).astype(np.int64)
 
 
 def rank_load(
     pack: Iterable[Sequence[int]], degree: int, *, tokens_per_patch: float = 0.0, pack_multiple: int = 1
 ) -> int:
-    """The rows that a rank holds plus its share of the patches' charge, which is rounded up to whole tokens."""
+    """What a pack takes of a rank's budget: the rank's rows, and its share of the patches' charge."""
     rows = charge = 0
-    for size in pack:
-        rows += padded_tokens(int(size[0]), degree) // degree
-        if tokens_per_patch and len(size) > 2:
-            charge += math.ceil(tokens_per_patch * int(size[2]))
+    for size in map(SampleSize.of, pack):
+        rows += padded_tokens(size.tokens, degree) // degree
+        charge += math.ceil(tokens_per_patch * size.patches)
     return round_up(rows, pack_multiple) + -(-charge // degree)
 
 
-def sample_loads(sizes: np.ndarray, degree: int, *, tokens_per_patch: float, pack_multiple: int) -> np.ndarray:
-    """`rank_load` of each row of sizes [n, 3], alone in its pack."""
-    rows = sizes[:, 0] if degree == 1 else -(-sizes[:, 0] // (2 * degree)) * 2
-    charge = np.ceil(tokens_per_patch * sizes[:, 2]).astype(np.int64)
-    return -(-rows // pack_multiple) * pack_multiple + -(-charge // degree)
+def sample_loads(
+    sizes: SizeTable | np.ndarray, degree: int, *, tokens_per_patch: float, pack_multiple: int
+) -> np.ndarray:
+    """`rank_load` of each sample, alone in its pack."""
+    table = SizeTable(np.asarray(sizes))
+    rows = padded_tokens(table.tokens, degree) // degree
+    return round_up(rows, pack_multiple) + -(-patch_charges(table, tokens_per_patch) // degree)
 
 
 def smallest_budget(size: Sequence[int], degree: int, *, tokens_per_patch: float = 0.0, pack_multiple: int = 1) -> int:

@@ -8,8 +8,8 @@ from typing import Any
 
 from megatron_dhp.errors import DHPError
 from megatron_dhp.files import load_json
-from megatron_dhp.planner import ModelShape, VisionShape
 from megatron_dhp.planner.checks import whole_number
+from megatron_dhp.planner.shapes import ModelShape, VisionShape
 
 TOKENS_PER_FRAME = 256  # of a video whose size is not known
 

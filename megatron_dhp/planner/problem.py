@@ -5,12 +5,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from typing_extensions import Self
 
 from megatron_dhp.errors import DHPError
 from megatron_dhp.planner.checks import fields_from_json, whole_number
 from megatron_dhp.planner.cost import CostModel
-from megatron_dhp.planner.memory import rank_load
+from megatron_dhp.planner.memory import rank_load, sample_loads
+from megatron_dhp.planner.sizes import SizeTable
 
 FORMAT_VERSION = 1
 LARGEST_POOL = 65536
@@ -109,6 +111,11 @@ class Problem:
     def load(self, pack: Iterable[Sequence[int]], degree: int) -> int:
         """What a pack of sample sizes takes of each rank's budget, in a group of `degree` ranks."""
         return rank_load(pack, degree, tokens_per_patch=self.cost.tokens_per_patch, pack_multiple=self.pack_multiple)
+
+    def loads_alone(self, sizes: SizeTable, degree: int) -> np.ndarray:
+        """The `load` of each sample, alone in its pack."""
+        charge = self.cost.tokens_per_patch
+        return sample_loads(sizes, degree, tokens_per_patch=charge, pack_multiple=self.pack_multiple)
 
     def min_degree(self, size: Sequence[int]) -> int | None:
         """The smallest group that holds the sample; None if the pool does not."""

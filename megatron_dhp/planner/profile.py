@@ -14,7 +14,7 @@ from megatron_dhp.errors import DHPError
 from megatron_dhp.files import FilePath, atomic_write, load_json
 from megatron_dhp.planner.checks import fields_from_json, finite_number, whole_number
 from megatron_dhp.planner.cost import CostModel
-from megatron_dhp.planner.estimate import ModelShape, VisionShape
+from megatron_dhp.planner.shapes import ModelShape, VisionShape
 
 VERSION = 1
 KIND = "megatron-dhp cost profile"

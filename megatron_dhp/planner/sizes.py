@@ -1,10 +1,12 @@
-"""All that the planner knows about a sample."""
+"""Sample sizes, which are all that the planner knows about samples: one as `SampleSize`, many as `SizeTable`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, overload
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from megatron_dhp.errors import DHPError
 from megatron_dhp.planner.checks import LARGEST_COUNT
@@ -15,44 +17,105 @@ class SampleSize(NamedTuple):
     vision_tokens: int = 0
     patches: int = 0  # rows of encoder input
 
+    @classmethod
+    def of(cls, size: "Sequence[int] | np.ndarray") -> "SampleSize":
+        """Names the numbers of one row, which may leave out the last ones."""
+        return size if isinstance(size, cls) else cls(*map(int, size))
 
-Sizes: TypeAlias = Sequence[SampleSize] | Sequence[Sequence[int]] | np.ndarray
+
+_FIELDS = SampleSize._fields
+_ROW = f"[{', '.join(_FIELDS)}]"
 
 
-def size_array(sizes: Sizes) -> np.ndarray:
-    """Checked sizes as int64 [n, 3]. A row may leave out its patches, or its vision tokens too."""
-    if not isinstance(sizes, Sequence | np.ndarray):
-        raise DHPError(f"sizes are {sizes!r:.80}; give a list with [tokens, vision_tokens, patches] for each sample")
-    if len(sizes) == 0:
-        raise DHPError("a step has no samples; give at least one")
-    table = sizes if isinstance(sizes, np.ndarray) else _stack(sizes)
-    if table.ndim != 2 or not 1 <= table.shape[1] <= 3 or table.dtype.kind not in "iu":
-        raise DHPError(
-            f"sizes are {table.dtype} {list(table.shape)}; give whole numbers, "
-            "[tokens, vision_tokens, patches] for each sample"
-        )
-    table = np.ascontiguousarray(table, dtype=np.int64)
-    if table.shape[1] < 3:
-        table = np.pad(table, ((0, 0), (0, 3 - table.shape[1])))
-    bad = (table[:, 0] < 1) | (table[:, 1] > table[:, 0]) | ((table < 0) | (table > LARGEST_COUNT)).any(axis=1)
-    if bad.any():
-        index = int(bad.argmax())
-        raise DHPError(
-            f"sample {index} has the size {table[index].tolist()} (tokens, vision tokens, patches); it needs 1 to "
-            f"{LARGEST_COUNT} tokens, no more vision tokens than tokens, and no negative count"
-        )
-    return table
+@dataclass(frozen=True, eq=False)
+class SizeTable:
+    """The sizes of many samples, by name: a view of an array that has a column for each field of `SampleSize`.
+
+    `SizeTable(array)` neither copies nor checks. `SizeTable.checked` takes sizes from outside.
+    """
+
+    array: np.ndarray
+
+    @classmethod
+    def checked(cls, sizes: "Sizes") -> "SizeTable":
+        """At least one valid size, as contiguous int64. A row may leave out its last fields, which are then 0."""
+        if not isinstance(sizes, Sequence | np.ndarray | SizeTable):
+            raise DHPError(f"sizes are {sizes!r:.80}; give a list with {_ROW} for each sample")
+        if len(sizes) == 0:
+            raise DHPError("a step has no samples; give at least one")
+        array = _stack(sizes) if isinstance(sizes, Sequence) else np.asarray(sizes)
+        if array.ndim != 2 or not 1 <= array.shape[1] <= len(_FIELDS) or array.dtype.kind not in "iu":
+            raise DHPError(f"sizes are {array.dtype} {list(array.shape)}; give whole numbers, {_ROW} for each sample")
+        array = np.ascontiguousarray(array, dtype=np.int64)
+        if missing := len(_FIELDS) - array.shape[1]:
+            array = np.pad(array, ((0, 0), (0, missing)))
+        table = cls(array)
+        out_of_range = ((array < 0) | (array > LARGEST_COUNT)).any(axis=1)
+        if (bad := out_of_range | (table.tokens < 1) | (table.vision_tokens > table.tokens)).any():
+            index = int(bad.argmax())
+            raise DHPError(
+                f"sample {index} has the size {array[index].tolist()} (tokens, vision tokens, patches); it needs 1 to "
+                f"{LARGEST_COUNT} tokens, no more vision tokens than tokens, and no negative count"
+            )
+        return table
+
+    @classmethod
+    def from_columns(cls, *, tokens: ArrayLike, vision_tokens: ArrayLike = 0, patches: ArrayLike = 0) -> "SizeTable":
+        return cls(np.stack(np.broadcast_arrays(tokens, vision_tokens, patches), axis=1).astype(np.int64))
+
+    @property
+    def tokens(self) -> np.ndarray:
+        return self.array[:, _FIELDS.index("tokens")]
+
+    @property
+    def vision_tokens(self) -> np.ndarray:
+        return self.array[:, _FIELDS.index("vision_tokens")]
+
+    @property
+    def patches(self) -> np.ndarray:
+        return self.array[:, _FIELDS.index("patches")]
+
+    def total(self) -> SampleSize:
+        return SampleSize._make(self.array.sum(axis=0).tolist())
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def __iter__(self) -> Iterator[SampleSize]:
+        return map(SampleSize._make, self.array.tolist())
+
+    @overload
+    def __getitem__(self, samples: int | np.integer) -> SampleSize: ...
+
+    @overload
+    def __getitem__(self, samples: slice | list[int] | np.ndarray) -> "SizeTable": ...
+
+    def __getitem__(self, samples: int | np.integer | slice | list[int] | np.ndarray) -> "SampleSize | SizeTable":
+        rows = self.array[samples]
+        return SampleSize._make(rows.tolist()) if rows.ndim == 1 else SizeTable(rows)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.array, dtype=dtype) if copy else np.asarray(self.array, dtype=dtype)
+
+
+Sizes: TypeAlias = SizeTable | Sequence[Sequence[int]] | np.ndarray
 
 
 def _stack(sizes: Sequence[Sequence[int]]) -> np.ndarray:
+    width = len(_FIELDS)
     for index, row in enumerate(sizes):
-        if not isinstance(row, tuple | list | np.ndarray) or not 1 <= len(row) <= 3 or not all(map(_is_count, row)):
-            raise DHPError(f"sample {index} has the size {row!r}; give whole numbers: [tokens, vision_tokens, patches]")
-    flat = chain.from_iterable((*row, 0, 0)[:3] for row in sizes)
-    return np.fromiter(flat, dtype=np.int64, count=3 * len(sizes)).reshape(-1, 3)
+        is_row = isinstance(row, tuple | list | np.ndarray) and 1 <= len(row) <= width
+        if not is_row or not all(map(_is_count, row)):
+            raise DHPError(f"sample {index} has the size {row!r:.80}; give whole numbers: {_ROW}")
+    flat = chain.from_iterable(SampleSize(*row) for row in sizes)
+    return np.fromiter(flat, dtype=np.int64, count=width * len(sizes)).reshape(-1, width)
 
 
 def _is_count(value: object) -> bool:
     if type(value) is int or isinstance(value, np.integer) or (isinstance(value, float) and value.is_integer()):
         return abs(int(value)) < 2**62
     return False
+
+
+def size_array(sizes: Sizes) -> np.ndarray:
+    return SizeTable.checked(sizes).array
