@@ -3,6 +3,7 @@
 Training, `index`, `check`, `simulate` and `export` all ask here, so they accept and refuse the same checkpoints.
 """
 
+import math
 import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -19,6 +20,8 @@ PRETRAIN_VLM, PRETRAIN_GPT, BRIDGE = "pretrain_vlm.py", "Megatron-LM's pretrain_
 _BUILT_IN = (
     "megatron_dhp.families.qwen3_vl.spec:FAMILY",
     "megatron_dhp.families.internvl.spec:FAMILY",
+    "megatron_dhp.families.smolvlm.spec:FAMILY",
+    "megatron_dhp.families.text.spec:FAMILY",
 )
 _ROTARY_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
 
@@ -62,7 +65,7 @@ class Encoder:
 
     @property
     def tile_tokens(self) -> int:
-        return (-(-self.tile // (self.patch * self.merge))) ** 2
+        return math.ceil(self.tile // self.patch / self.merge) ** 2
 
 
 class Preset(NamedTuple):

@@ -1,1 +1,1 @@
-"""Vision-language models: a transformers vision tower before Megatron's GPTModel."""
+"""What the model families share: Megatron's decoder, the base of a vision tower, and the way weights come and go."""

@@ -1,0 +1,1 @@
+"""Text-only decoders: Llama, Qwen2 and Qwen3."""
