@@ -1,7 +1,7 @@
 """The one place where users' text files are read and our own files are written."""
 
-import codecs
 import difflib
+import io
 import json
 import os
 import re
@@ -11,11 +11,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
+import webencodings
 import yaml
 
 from megatron_dhp.errors import DHPError
 
 FilePath: TypeAlias = str | os.PathLike[str]
+
+_BLOCK_BYTES = 2**20
 
 
 class LocatedDict(dict[Any, Any]):
@@ -29,28 +32,39 @@ class LocatedDict(dict[Any, Any]):
 yaml.SafeDumper.add_representer(LocatedDict, yaml.SafeDumper.represent_dict)
 
 
-def read_text(path: FilePath) -> str:
-    """The text of a file in UTF-8, or in UTF-16 or UTF-32 with a byte-order mark. Every line ends in LF."""
+def decode(blocks: Iterable[bytes], errors: str = "strict") -> tuple[Iterator[str], str]:
+    """The text of a file's bytes, piece by piece, and the name of their encoding: UTF-8, or marked UTF-16."""
+    pieces, encoding = webencodings.iter_decode(blocks, "utf-8", errors)
+    return pieces, encoding.name
+
+
+def read_lines(path: FilePath) -> Iterator[str]:
+    """The lines of a text file of any size. Each ends in LF, but for a last one that the file leaves open."""
+    number, rest = 1, ""
     try:
-        raw = Path(path).read_bytes()
+        with open(path, "rb") as stream:
+            newlines = io.IncrementalNewlineDecoder(None, translate=True)
+            for piece in decode(iter(lambda: stream.read(_BLOCK_BYTES), b""))[0]:
+                if "\0" in piece:
+                    raise DHPError(f"{path} holds NUL bytes, so it is binary or in a rare encoding; save it as UTF-8")
+                *lines, rest = (rest + newlines.decode(piece)).split("\n")
+                number += len(lines)
+                yield from (line + "\n" for line in lines)
     except OSError as error:
         raise DHPError(f"cannot read {path}: {error.strerror}; check the path") from None
-    encoding = "utf-8-sig"
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    try:
-        text = raw.decode(encoding)
     except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
+        number += error.object[: error.start].count(b"\n")
         raise DHPError(
-            f"{path}:{line}: byte {error.object[error.start]:#04x} is not {error.encoding.upper()} text; "
+            f"{path}:{number}: byte {error.object[error.start]:#04x} is not {error.encoding.upper()} text; "
             "save the file as UTF-8"
         ) from None
-    if "\0" in text:
-        raise DHPError(f"{path} holds NUL bytes, so it is binary or unmarked UTF-16; save it as UTF-8 text")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    if rest := rest + newlines.decode("", final=True):
+        yield rest
+
+
+def read_text(path: FilePath) -> str:
+    """The whole text of a file. Every line ends in LF."""
+    return "".join(read_lines(path))
 
 
 def load_json(path: FilePath) -> Any:
@@ -106,12 +120,16 @@ def parse_yaml(text: str, path: FilePath) -> Any:
         raise DHPError(f"{path}: not valid YAML: {error}") from None
 
 
-def where(mapping: object, key: object = None) -> str:
-    """`file:line` of a key, or of the mapping if it lacks the key; `file` for JSON; `<input>` for a plain dict."""
+def locate(mapping: object, key: object = None) -> str | None:
+    """`file:line` of a key, or of the mapping if it lacks the key; `file` for JSON; None for a plain dict."""
     if not isinstance(mapping, LocatedDict) or mapping.source is None:
-        return "<input>"
+        return None
     line = mapping.key_lines.get(key, mapping.line)
     return mapping.source if line is None else f"{mapping.source}:{line}"
+
+
+def where(mapping: object, key: object = None) -> str:
+    return locate(mapping, key) or "<input>"
 
 
 def check_keys(mapping: object, allowed: Iterable[str], section: str) -> None:
