@@ -1,15 +1,20 @@
 """The one place where users' text files are read and our own files are written."""
 
 import difflib
+import errno
 import io
 import json
+import math
 import os
 import re
 import secrets
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import IO, Any, Literal, NamedTuple, TypeAlias, cast
 
 import webencodings
 import yaml
@@ -18,6 +23,11 @@ from megatron_dhp.errors import DHPError
 
 FilePath: TypeAlias = str | os.PathLike[str]
 
+MAX_TEXT_BYTES = 256 * 2**20  # of a file that is read whole, and of one line of any other
+MAX_YAML_BYTES = 4 * 2**20
+MAX_YAML_VALUES = 100_000  # with every alias written out
+MAX_NESTING = 32
+_MAX_DIGITS = 100
 _BLOCK_BYTES = 2**20
 
 
@@ -40,35 +50,62 @@ def decode(blocks: Iterable[bytes], errors: str = "strict") -> tuple[Iterator[st
 
 def read_lines(path: FilePath) -> Iterator[str]:
     """The lines of a text file of any size. Each ends in LF, but for a last one that the file leaves open."""
-    number, rest = 1, ""
-    try:
+    begun: list[str] = []
+    for piece in _read_pieces(path):
+        *lines, rest = piece.split("\n")
+        for line in lines:
+            yield "".join([*begun, line, "\n"])
+            begun = []
+        begun.append(rest)
+        if len(begun) * _BLOCK_BYTES > MAX_TEXT_BYTES:
+            raise DHPError(f"{path} has a line over the limit of {MAX_TEXT_BYTES >> 20} MiB; check the path")
+    if last := "".join(begun):
+        yield last
+
+
+def read_text(path: FilePath, most_bytes: int = MAX_TEXT_BYTES) -> str:
+    """The whole text of a file. Every line ends in LF."""
+    return "".join(_read_pieces(path, most_bytes))
+
+
+def _read_pieces(path: FilePath, most_bytes: float = math.inf) -> Iterator[str]:
+    def blocks() -> Iterator[bytes]:
         with open(path, "rb") as stream:
-            newlines = io.IncrementalNewlineDecoder(None, translate=True)
-            for piece in decode(iter(lambda: stream.read(_BLOCK_BYTES), b""))[0]:
-                if "\0" in piece:
-                    raise DHPError(f"{path} holds NUL bytes, so it is binary or in a rare encoding; save it as UTF-8")
-                *lines, rest = (rest + newlines.decode(piece)).split("\n")
-                number += len(lines)
-                yield from (line + "\n" for line in lines)
+            size, done = os.fstat(stream.fileno()).st_size, 0  # a pipe has no size until it is read
+            while block := stream.read(_BLOCK_BYTES):
+                done += len(block)
+                if max(size, done) > most_bytes:
+                    raise DHPError(
+                        f"{path} is over the limit of {most_bytes / 2**20:g} MiB for such a file; check the path, "
+                        "or split the file"
+                    )
+                yield block
+
+    line, newlines = 1, io.IncrementalNewlineDecoder(None, translate=True)
+    try:
+        for piece in map(newlines.decode, decode(blocks())[0]):
+            if "\0" in piece:
+                raise DHPError(f"{path} holds NUL bytes, so it is binary or in a rare encoding; save it as UTF-8")
+            line += piece.count("\n")
+            yield piece
+        yield newlines.decode("", final=True)
     except OSError as error:
         raise DHPError(f"cannot read {path}: {error.strerror}; check the path") from None
     except UnicodeDecodeError as error:
-        number += error.object[: error.start].count(b"\n")
+        line += error.object[: error.start].count(b"\n")
         raise DHPError(
-            f"{path}:{number}: byte {error.object[error.start]:#04x} is not {error.encoding.upper()} text; "
+            f"{path}:{line}: byte {error.object[error.start]:#04x} is not {error.encoding.upper()} text; "
             "save the file as UTF-8"
         ) from None
-    if rest := rest + newlines.decode("", final=True):
-        yield rest
-
-
-def read_text(path: FilePath) -> str:
-    """The whole text of a file. Every line ends in LF."""
-    return "".join(read_lines(path))
 
 
 def load_json(path: FilePath) -> Any:
     """A JSON file's value. Duplicate keys are refused, and mappings remember the file."""
+    return parse_json(read_text(path), path)
+
+
+def parse_json(text: str, path: FilePath) -> Any:
+    """As `load_json`, for text that is already at hand. `path` names it in messages."""
 
     def build_mapping(pairs: list[tuple[str, Any]]) -> LocatedDict:
         mapping = LocatedDict()
@@ -80,18 +117,30 @@ def load_json(path: FilePath) -> Any:
         return mapping
 
     try:
-        return json.loads(read_text(path), object_pairs_hook=build_mapping)
+        document = json.loads(text, object_pairs_hook=build_mapping)
     except DHPError:
         raise
     except json.JSONDecodeError as error:
         raise DHPError(f"{path}:{error.lineno}: not valid JSON: {error.msg} (column {error.colno})") from None
-    except (ValueError, RecursionError) as error:
-        raise DHPError(f"{path}: not valid JSON: {error}") from None
+    except RecursionError:
+        raise _too_deep(path) from None
+    except ValueError:  # Python's own limit on the digits of an integer
+        raise DHPError(f"{path}: a number has thousands of digits; correct it") from None
+    level = [document]
+    for _ in range(MAX_NESTING + 1):
+        if not (holders := [value for value in level if isinstance(value, (dict, list))]):
+            return document
+        level = [value for holder in holders for value in (holder.values() if isinstance(holder, dict) else holder)]
+    raise _too_deep(path)
+
+
+def _too_deep(place: FilePath) -> DHPError:
+    return DHPError(f"{place}: lists and mappings are nested over the limit of {MAX_NESTING} deep; flatten them")
 
 
 def load_yaml(path: FilePath) -> Any:
     """A YAML file's value (None if it is empty), with mappings that `where` can locate. Builds plain data only."""
-    return parse_yaml(read_text(path), path)
+    return parse_yaml(read_text(path, MAX_YAML_BYTES), path)
 
 
 def parse_yaml(text: str, path: FilePath) -> Any:
@@ -116,7 +165,7 @@ def parse_yaml(text: str, path: FilePath) -> Any:
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise DHPError(f"{path}:{line}: not valid YAML: remove the control character {error.character:#x}") from None
-    except (ValueError, KeyError, AttributeError, RecursionError) as error:  # PyYAML's answers to `!!int x` and its kin
+    except (ValueError, LookupError, AttributeError) as error:  # PyYAML's answers to `!!int x` and its kin
         raise DHPError(f"{path}: not valid YAML: {error}") from None
 
 
@@ -142,6 +191,128 @@ def check_keys(mapping: object, allowed: Iterable[str], section: str) -> None:
             nearest = difflib.get_close_matches(str(key).lower(), known, n=1)
             remedy = f"did you mean {nearest[0]!r}?" if nearest else f"the keys are {', '.join(known)}"
             raise DHPError(f"{where(mapping, key)}: unknown key {key!r} in {section}; {remedy}")
+
+
+@dataclass(frozen=True)
+class OutputKind:
+    """A kind of file that we write, with the test that tells an earlier one, of any release, from a user's file."""
+
+    name: str  # such as "a cost profile"
+    recognises: Callable[[Path], bool]  # may raise DHPError or OSError for a file that is not one
+
+
+# For a file whose name is ours, in a folder of ours: a size index, or a note in a checkpoint.
+OWN_FILE = OutputKind("a file of ours", lambda path: True)
+
+
+def json_kind(name: str, recognises: Callable[[Mapping[str, Any]], bool], *, lines: bool = False) -> OutputKind:
+    """The kind whose files hold a JSON object that passes a test or, with `lines`, begin with one on a line."""
+
+    def holds_one(path: Path) -> bool:
+        document = parse_json(next(read_lines(path), ""), path) if lines else load_json(path)
+        return isinstance(document, dict) and recognises(document)
+
+    return OutputKind(name, holds_one)
+
+
+def check_output(path: FilePath, kind: OutputKind, inputs: Iterable[FilePath | None] = ()) -> None:
+    """Raise unless `write_output` may write there. Call it before work that takes long."""
+    if not os.fspath(path) or "\0" in os.fspath(path):
+        raise DHPError(f"cannot write to {os.fspath(path)!r}; name a file")
+    try:
+        if is_stream(path):
+            return
+        target = Path(os.path.realpath(path))
+        if target.is_dir() or os.fspath(path).endswith(os.sep):
+            raise DHPError(f"cannot write {path}: it is a folder; name a file")
+        if os.path.lexists(target):
+            _check_replaceable(path, target, kind, inputs)
+        folder = next(parent for parent in target.parents if os.path.lexists(parent))
+        if not folder.is_dir():
+            raise DHPError(f"cannot write {path}: {folder} is not a folder; choose another path")
+        if not os.access(folder, os.W_OK | os.X_OK):
+            raise DHPError(f"cannot write {path}: {folder} is closed to writing; choose another path")
+    except OSError as error:
+        raise write_failure(path, error) from None
+
+
+@contextmanager
+def write_output(
+    path: FilePath,
+    kind: OutputKind,
+    mode: Literal["w", "wb"] = "w",
+    *,
+    inputs: Iterable[FilePath | None] = (),
+    as_private_as: FilePath | None = None,
+) -> Iterator[IO[Any]]:
+    """Open `path` for UTF-8 text or for bytes. The file appears, whole, only if the block succeeds.
+
+    It replaces only an empty file or an earlier one of this `kind`, and never one of the command's `inputs`. It takes
+    the permissions of the file `as_private_as`, or else of the one that it replaces. Missing folders are created.
+    """
+    check_output(path, kind, inputs)
+    options: dict[str, Any] = {} if mode == "wb" else {"encoding": "utf-8", "newline": ""}
+    target = Path(os.path.realpath(path))
+    draft = target.parent / f".{target.name[:50]}.{secrets.token_hex(4)}.tmp"
+    try:
+        if is_stream(path):
+            with open(path, mode.replace("w", "a"), **options) as stream:
+                yield stream
+            return
+        target.parent.mkdir(parents=True, exist_ok=True)
+        model = as_private_as or (target if target.exists() else None)
+        with open(draft, mode, opener=partial(_create_like, model), **options) as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise write_failure(path, error) from None
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def write_failure(path: FilePath, error: OSError) -> DHPError:
+    """The one line for a write that the system refused, also for those who append to a file or fill a folder."""
+    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+    remedy = "free some space, or choose a path on another disk" if is_full else "choose another path"
+    return DHPError(f"cannot write {path}: {error.strerror or error}; {remedy}")
+
+
+def is_stream(path: FilePath) -> bool:
+    """Whether it is a pipe, a terminal or a descriptor that the shell opened: written to, never read or replaced."""
+    is_descriptor = os.path.abspath(path).startswith(("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/"))
+    return is_descriptor or Path(path).is_fifo() or Path(path).is_char_device()
+
+
+def _check_replaceable(path: FilePath, target: Path, kind: OutputKind, inputs: Iterable[FilePath | None]) -> None:
+    for source in inputs:
+        if source and os.path.exists(source) and os.path.samefile(source, target):
+            raise DHPError(f"writing {path} would overwrite the input {source}; choose another name")
+    size = os.path.getsize(target)
+    try:
+        is_ours = target.is_file() and (size == 0 or kind.recognises(target))
+    except (DHPError, OSError):
+        is_ours = False
+    if not is_ours:
+        raise DHPError(f"{path} exists and is not {kind.name}, so it is left alone; choose another name, or remove it")
+    if kind is not OWN_FILE and not os.access(target, os.W_OK):
+        raise DHPError(f"cannot write {path}: it is read-only; choose another name, or remove it")
+
+
+def _create_like(model: FilePath | None, path: str, flags: int) -> int:
+    """Creates a file that at no moment has more readers than `model`."""
+    if model is None:
+        return os.open(path, flags | os.O_EXCL, 0o666)
+    wanted = os.stat(model)
+    descriptor = os.open(path, flags | os.O_EXCL, 0o600)
+    with suppress(OSError):  # the group may not be one of ours
+        os.fchown(descriptor, -1, wanted.st_gid)
+    shared = 0o066 if os.fstat(descriptor).st_gid == wanted.st_gid else 0o006
+    with suppress(OSError):  # some network and object stores have no modes
+        os.fchmod(descriptor, 0o600 | wanted.st_mode & shared)
+    return descriptor
 
 
 @contextmanager
@@ -175,8 +346,52 @@ def atomic_write(path: FilePath, mode: str = "w") -> Iterator[IO[Any]]:
             draft.unlink()
 
 
+class _Extent(NamedTuple):
+    """The size of a YAML value with its aliases written out."""
+
+    values: int
+    characters: int
+    depth: int
+
+
 class _Loader(yaml.SafeLoader):
     """Safe YAML that reads scalars as people mean them: `1e9` is a number, `010` is ten, a date or `1:30` is text."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._open_levels = 0
+        self._values = self._characters = 0  # of the document so far
+        self._extents: dict[yaml.Node, _Extent] = {}
+
+    def compose_node(self, parent: Any, index: Any) -> yaml.Node:
+        """Measures the document as it is read, for a few lines of aliases can stand for a billion values."""
+        place, is_alias = f"{self.name}:{self.peek_event().start_mark.line + 1}", self.check_event(yaml.AliasEvent)
+        if self._open_levels > MAX_NESTING:
+            raise _too_deep(place)
+        self._open_levels += 1
+        node = cast(yaml.Node, super().compose_node(parent, index))
+        self._open_levels -= 1
+        if is_alias and node not in self._extents:
+            raise DHPError(f"{place}: a value contains itself; remove the alias")
+        extent = self._extents[node] = self._extents.get(node) or self._measure(node)
+        if self._open_levels + extent.depth > MAX_NESTING:
+            raise _too_deep(place)
+        if is_alias or isinstance(node, yaml.ScalarNode) or not node.value:
+            self._values += extent.values
+            self._characters += extent.characters
+        if self._values > MAX_YAML_VALUES or self._characters > MAX_YAML_BYTES:
+            raise DHPError(
+                f"{place}: with its aliases written out, the file is over the limit of {MAX_YAML_VALUES:,} values or "
+                f"{MAX_YAML_BYTES >> 20} MiB; shorten it, or remove the aliases"
+            )
+        return node
+
+    def _measure(self, node: yaml.Node) -> _Extent:
+        if isinstance(node, yaml.ScalarNode):
+            return _Extent(1, len(node.value), 0)
+        members = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
+        values, characters, depths = zip(*[self._extents[member] for member in members] or [(1, 0, 0)], strict=True)
+        return _Extent(sum(values), sum(characters), 1 + max(depths))
 
     def construct_located_mapping(self, node: yaml.MappingNode) -> Iterator[LocatedDict]:
         mapping = LocatedDict()
@@ -201,6 +416,10 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def construct_integer(self, node: yaml.ScalarNode) -> int | str:
+        if len(node.value) > _MAX_DIGITS:
+            raise DHPError(
+                f"{self.name}:{node.start_mark.line + 1}: a number has over {_MAX_DIGITS} digits; correct it"
+            )
         if ":" in node.value:
             return str(node.value)
         digits = node.value.replace("_", "")
