@@ -13,13 +13,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from megatron_dhp.errors import DHPError
-from megatron_dhp.planner import Problem, bound_seconds
-from megatron_dhp.tools.simulate import peers
+from megatron_dhp.planner import Problem, SizeTable, bound_seconds
+from megatron_dhp.tools import peers
 from megatron_dhp.tools.simulate.scenario import add_scenario_arguments, count, load_scenario
-from megatron_dhp.tools.simulate.wording import describe_lengths
 
 
-def compare(problem: Problem, steps: list[np.ndarray]) -> dict[str, peers.Result | None]:
+def compare(problem: Problem, steps: list[SizeTable]) -> dict[str, peers.Contender | None]:
     """Each peer is tuned on these very steps, and a static layout need hold no other samples."""
     return {
         "default": peers.run_default(problem, steps),
@@ -43,7 +42,7 @@ def main(argv: Sequence[str]) -> int:
     except DHPError as error:
         print(error, file=sys.stderr)
         return 2
-    print(describe_lengths(scenario.sizes), *scenario.notes, sep="\n", flush=True)
+    print(scenario.sizes.describe(), *scenario.notes, sep="\n", flush=True)
 
     ratios, solve_ms = defaultdict(list), defaultdict(list)
     for seed in range(arguments.seeds):

@@ -4,14 +4,13 @@ import argparse
 import json
 import time
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from megatron_dhp.errors import DHPError
 from megatron_dhp.files import atomic_write, load_json
 from megatron_dhp.planner import SOLVERS, Problem, bound_seconds, check_fit, solve, step_seconds
-from megatron_dhp.planner.sizes import size_array
+from megatron_dhp.planner.sizes import SizeTable
 
 FORMAT_VERSION = 1
 
@@ -37,7 +36,7 @@ def main(argv: Sequence[str]) -> int:
     with atomic_write(arguments.output) as stream:
         stream.write(text + "\n")
     seconds, bound, solve_ms = (
-        np.mean([entry[key] for entry in entries]) for key in ("predicted_seconds", "bound_seconds", "solve_ms")
+        np.array([entry[key] for entry in entries]).mean() for key in ("predicted_seconds", "bound_seconds", "solve_ms")
     )
     print(
         f"planned {len(steps)} step(s) into {arguments.output}, in {solve_ms:.1f} ms each; "
@@ -46,7 +45,7 @@ def main(argv: Sequence[str]) -> int:
     return 0
 
 
-def _read_problem(path: str, solver: str) -> tuple[Problem, list[np.ndarray]]:
+def _read_problem(path: str, solver: str) -> tuple[Problem, list[SizeTable]]:
     document = load_json(path)
     if not isinstance(document, dict) or not isinstance(listed := document.pop("steps", None), list) or not listed:
         raise DHPError(f'{path} needs "steps": a list with one list of [tokens, vision_tokens] for each step')
@@ -55,15 +54,14 @@ def _read_problem(path: str, solver: str) -> tuple[Problem, list[np.ndarray]]:
         problem = Problem.from_json(document)
         for number, sizes in enumerate(listed):
             place = f"{path}: step {number}"
-            steps.append(size_array(sizes))
-            check_fit(problem, steps[-1], solver)
+            steps.append(SizeTable.checked(sizes))
+            check_fit(problem, steps[-1], solver, budget_name="max_tokens_per_rank")
     except DHPError as error:
-        message = str(error).replace("--dhp-max-tokens-per-rank", "max_tokens_per_rank")
-        raise DHPError(f"{place}: {message}") from None
+        raise DHPError(f"{place}: {error}") from None
     return problem, steps
 
 
-def _plan_step(problem: Problem, sizes: np.ndarray, solver: str) -> dict[str, Any]:
+def _plan_step(problem: Problem, sizes: SizeTable, solver: str) -> dict[str, object]:
     began = time.perf_counter()
     plan = solve(problem, sizes, solver)
     return {

@@ -5,13 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from megatron_dhp.planner import step_seconds
+from megatron_dhp.planner import SizeTable, step_seconds
 from megatron_dhp.planner.timing import idle_share
-from megatron_dhp.tools.report import pictures
-from megatron_dhp.tools.report.run_log import Run, read_run
-from megatron_dhp.tools.simulate.cluster import longest_like
-from megatron_dhp.tools.simulate.peers import run_static
-from megatron_dhp.tools.simulate.wording import describe_layout, describe_lengths
+from megatron_dhp.tools import pictures
+from megatron_dhp.tools.peers import run_static
+from megatron_dhp.tools.report import LoggedRun, read_run
 
 
 def main(argv: Sequence[str]) -> int:
@@ -28,22 +26,22 @@ def main(argv: Sequence[str]) -> int:
 
     run = read_run(arguments.run, arguments.step)
     problem, sizes, number = run.problem, run.sizes[run.shown], run.steps[run.shown]
-    lengths = np.concatenate(run.sizes)
+    lengths = SizeTable.joined(run.sizes)
     # A resumed run may have had other ranks or another budget, so only what fits now constrains the static layout.
-    static = run_static(problem, [sizes], lengths[longest_like(problem, lengths) == lengths[:, 0]])
+    static = run_static(problem, [sizes], lengths[problem.holds(lengths)])
     seconds = step_seconds(problem, sizes, run.plan)
     print(f"{run.path}: steps {run.steps[0]} to {run.steps[-1]}, {problem.ranks} ranks, solver {run.solver}")
     print(*_summary(run, lengths), sep="\n")
     print(
         f"step {number}, predicted: {seconds:.3g} s and {idle_share(problem, sizes, run.plan):.1%} idle; the best "
-        f"static layout ({describe_layout(static.setting)}) {static.step_seconds:.3g} s and "
+        f"static layout ({static.layout()}) {static.step_seconds:.3g} s and "
         f"{static.idle_share:.1%} idle"
     )
     if not pictures.can_draw():
         print(f"no picture: {pictures.NEEDS_MATPLOTLIB}")
         return 0
     output = arguments.output or run.path.with_name("report.png")
-    plans = {f"Best static layout: {describe_layout(static.setting)}": static.plans[0], "This run's plan": run.plan}
+    plans = {f"Best static layout: {static.layout()}": static.plans[0], "This run's plan": run.plan}
     title = f"Step {number} of {run.path}, measured at {run.times['schedule_seconds'][run.shown]:.3g} s"
     history = list(zip(run.steps, run.times["schedule_seconds"], run.times["predicted_seconds"], strict=True))
     pictures.draw(output, title, problem, sizes, plans, lengths, history)
@@ -51,16 +49,16 @@ def main(argv: Sequence[str]) -> int:
     return 0
 
 
-def _summary(run: Run, lengths: np.ndarray) -> Iterator[str]:
+def _summary(run: LoggedRun, lengths: SizeTable) -> Iterator[str]:
     if run.cut_short:
         yield "left out the last line, which is incomplete"
-    yield describe_lengths(lengths)
+    yield lengths.describe()
     first = int(len(run.steps) > 1)  # the first step warms up
     times = {key: values[first:] for key, values in run.times.items()}
     total = times["seconds"].sum() or 1
-    tokens = sum(int(sizes[:, 0].sum()) for sizes in run.sizes[first:])
+    tokens = sum(sizes.total().tokens for sizes in run.sizes[first:])
     yield (
-        f"measured{', after the first step' * first}: {times['seconds'].mean():.3g} s a step, "
+        f"measured{', after the first step' if first else ''}: {times['seconds'].mean():.3g} s a step, "
         f"{tokens / total:,.0f} tokens a second; waited {times['plan_wait_seconds'].sum() / total:.1%} of it for plans "
         f"and {times['data_wait_seconds'].sum() / total:.1%} for data"
     )

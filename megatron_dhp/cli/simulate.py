@@ -2,17 +2,16 @@
 
 import argparse
 import json
+import shlex
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
-from megatron_dhp.planner import bound_seconds, step_seconds
-from megatron_dhp.tools.report import pictures
-from megatron_dhp.tools.simulate import peers
-from megatron_dhp.tools.simulate.peers import Result
+from megatron_dhp.planner import SizeTable, bound_seconds, step_seconds
+from megatron_dhp.planner.builder import BudgetOrigin
+from megatron_dhp.tools import peers, pictures
+from megatron_dhp.tools.peers import Contender
 from megatron_dhp.tools.simulate.scenario import Scenario, add_scenario_arguments, count, load_scenario
-from megatron_dhp.tools.simulate.wording import describe_layout, describe_lengths
 
 FORMAT_VERSION = 1
 _WORTHWHILE = 1.01  # a smaller predicted gain is within the cost model's error
@@ -55,7 +54,7 @@ def main(argv: Sequence[str]) -> int:
                 results[name] = result
     picture = arguments.output or ("dhp-simulation.png" if pictures.can_draw() and not arguments.json else None)
     bound = float(np.mean([bound_seconds(problem, sizes) for sizes in steps]))
-    tokens = float(np.mean([sizes[:, 0].sum() for sizes in steps]))
+    tokens = float(np.mean([sizes.total().tokens for sizes in steps]))
     if not arguments.json:
         print("", *_table(results, tokens), f"No plan can take less than {bound:.4g} s.", *notes, "", sep="\n")
         print(*_advice(scenario, results), sep="\n", flush=True)
@@ -89,51 +88,59 @@ def _setup(scenario: Scenario) -> str:
 
 
 def _describe(scenario: Scenario, arguments: argparse.Namespace) -> Iterator[str]:
-    problem = scenario.problem
-    yield describe_lengths(scenario.sizes)
+    problem, budget = scenario.problem, scenario.budget
+    yield scenario.sizes.describe()
     yield from (f"  {note}" for note in scenario.notes)
     yield _setup(scenario)
-    derived = "" if arguments.max_tokens_per_rank else ", estimated from the device's memory"
-    yield f"  a pool of {problem.ranks} ranks at {problem.max_tokens_per_rank:,} tokens a rank{derived}"
+    yield f"  a pool of {problem.ranks} ranks at {budget.tokens:,} tokens a rank, {budget.origin.value}"
     costs = f"measured, from {arguments.profile}" if arguments.profile else "from the model's size and assumed rates"
     yield f"  {arguments.steps} simulated steps, forward and backward; costs are {costs}"
 
 
-def _table(results: dict[str, Result], tokens: float) -> Iterator[str]:
+def _table(results: dict[str, Contender], tokens: float) -> Iterator[str]:
     yield f"{'':21} {'step, s':>9} {'tokens/s':>11} {'idle':>7} {'overhead':>9} {'DHP speed-up':>13}"
     for name, result in results.items():
         gain = "" if name == "default" else f"{result.step_seconds / results['default'].step_seconds:.2f}x"
-        layout = describe_layout(result.setting) if "degree" in result.setting else ""
         yield (
             f"{_CAPTIONS[name]:21} {result.step_seconds:>#9.4g} {tokens / result.step_seconds:>11,.0f} "
-            f"{result.idle_share:>7.1%} {result.overhead_share:>9.1%} {gain:>13}  {layout}"
+            f"{result.idle_share:>7.1%} {result.overhead_share:>9.1%} {gain:>13}  {result.layout()}"
         ).rstrip()
 
 
-def _static_suffices(results: dict[str, Result]) -> bool:
+def _static_suffices(results: dict[str, Contender]) -> bool:
     return results["static"].step_seconds < _WORTHWHILE * results["default"].step_seconds
 
 
-def _flags(scenario: Scenario, results: dict[str, Result]) -> list[str]:
-    flags = ["--dhp", "--dhp-max-tokens-per-rank", str(scenario.problem.max_tokens_per_rank)]
+def _flags(scenario: Scenario, results: dict[str, Contender]) -> list[str]:
+    """The flags with which training poses this problem. There are none for a model that it refuses."""
+    if not scenario.hosts:
+        return []
+    flags = ["--dhp"]
+    if scenario.budget.origin is not BudgetOrigin.MEASURED:
+        flags += ["--dhp-max-tokens-per-rank", str(scenario.budget.tokens)]
+    if scenario.training_profile:
+        flags += ["--dhp-profile", scenario.training_profile]
     if _static_suffices(results):
         layout = results["static"].setting
         flags += ["--dhp-solver", "static", "--dhp-static-degree", str(layout["degree"])]
-        flags += ["--dhp-a2a-size", str(layout["a2a"])] * (layout["degree"] > 1)
+        if layout["degree"] != 1:
+            flags += ["--dhp-a2a-size", str(layout["a2a"])]
     return flags
 
 
-def _advice(scenario: Scenario, results: dict[str, Result]) -> Iterator[str]:
+def _advice(scenario: Scenario, results: dict[str, Contender]) -> Iterator[str]:
+    if not scenario.hosts:
+        yield f"This model was priced as a plain transformer, and no host trains it with DHP: {scenario.refusal}"
+        return
     if _static_suffices(results):
-        yield "One static layout, packed by time, comes within 1% of DHP here. Launch with:"
-    else:
-        yield "Launch with:"
-    yield "  " + " ".join(_flags(scenario, results))
+        yield "One static layout, packed by time, comes within 1% of DHP here."
+    yield f"Launch {' or '.join(scenario.hosts)} with:"
+    yield "  " + shlex.join(_flags(scenario, results))
 
 
 def _document(
-    scenario: Scenario, results: dict[str, Result], bound: float, tokens: float, notes: list[str]
-) -> dict[str, Any]:
+    scenario: Scenario, results: dict[str, Contender], bound: float, tokens: float, notes: list[str]
+) -> dict[str, object]:
     return {
         "version": FORMAT_VERSION,
         "problem": scenario.problem.to_json(),
@@ -149,12 +156,13 @@ def _document(
             }
             for name, result in results.items()
         },
+        "hosts": scenario.hosts,
         "flags": _flags(scenario, results),
-        "notes": scenario.notes + notes,
+        "notes": [*scenario.notes, *notes, *filter(None, [scenario.refusal])],
     }
 
 
-def _draw(path: str, scenario: Scenario, steps: list[np.ndarray], results: dict[str, Result]) -> None:
+def _draw(path: str, scenario: Scenario, steps: list[SizeTable], results: dict[str, Contender]) -> None:
     """Draws the step whose gain over the static layout is the median one."""
     problem = scenario.problem
     shown = {name: results[name] for name in ("megatron_static", "static", "default") if name in results}
@@ -165,6 +173,6 @@ def _draw(path: str, scenario: Scenario, steps: list[np.ndarray], results: dict[
     step = int(np.argsort(gains)[(len(gains) - 1) // 2])
     plans = {}
     for name, result in shown.items():
-        layout = f": {describe_layout(result.setting)}" if result.setting else ""
+        layout = f": {result.layout()}" if result.setting else ""
         plans[_CAPTIONS[name][0].upper() + _CAPTIONS[name][1:] + layout] = result.plans[step]
     pictures.draw(path, f"One simulated step: {_setup(scenario)}", problem, steps[step], plans, scenario.sizes)

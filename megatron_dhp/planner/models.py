@@ -1,169 +1,115 @@
-"""A model's dimensions, from a preset or a Hugging Face config.json, without transformers."""
+"""The shape and the weights of a model, from any Hugging Face config or a preset."""
 
-import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from megatron_dhp import registry
 from megatron_dhp.errors import DHPError
-from megatron_dhp.files import load_json
-from megatron_dhp.planner.checks import whole_number
+from megatron_dhp.hf_checkpoint import Checkpoint, ConfigSection, open_checkpoint
 from megatron_dhp.planner.shapes import ModelShape, VisionShape
+from megatron_dhp.registry import Encoder
 
 TOKENS_PER_FRAME = 256  # of a video whose size is not known
-
-
-@dataclass(frozen=True, kw_only=True)
-class Encoding:
-    """How pixels become tokens."""
-
-    patches_per_token: int = 4
-    pixels_per_token: int = 1024
-    frames_per_span: int = 2  # video frames that are encoded together, into the tokens of one
-    tile_tokens: int = 0  # where the encoder takes tiles of one size only
+_UNGATED_ACTIVATIONS = ("gelu", "gelu_new", "relu", "relu2")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
+    """What can be known of a model without building it."""
+
     name: str
+    checkpoint: Checkpoint  # a preset's has only a config, and its hub name
     shape: ModelShape
-    parameters: float
-    checkpoint: str  # the folder or hub name that has its processor
-    encoding: Encoding = Encoding()
-    experts: int | None = None
-    deepstack_layers: int = 0
+    encoder: Encoder | None
+    experts: int | None
+    tied_embeddings: bool
 
+    @property
+    def deepstack_layers(self) -> int:
+        """The decoder layers after which vision features are added."""
+        return self.encoder.deepstack_levels if self.encoder else 0
 
-_TEXT_KEYS = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads")
+    @property
+    def decoder_weights(self) -> int:
+        """Those of the language model, with its embedding, its output layer and all experts."""
+        layers = self.shape.layers * self.shape.stored_layer_weights(self.experts)
+        return layers + (1 if self.tied_embeddings else 2) * self.shape.embedding_weights
 
+    @property
+    def expert_weights(self) -> int:
+        shape = self.shape
+        return shape.layers * shape.mlp_weights(self.experts) if self.experts else 0
 
-def _qwen3_vl(text: tuple[int, ...], vision: tuple[int, int, int], *, tied: bool) -> dict[str, Any]:
-    return {
-        "tie_word_embeddings": tied,
-        "text_config": {**dict(zip(_TEXT_KEYS, text, strict=True)), "head_dim": 128, "vocab_size": 151936},
-        "vision_config": {
-            **dict(zip(("depth", "hidden_size", "intermediate_size"), vision, strict=True)),
-            **{"patch_size": 16, "temporal_patch_size": 2, "spatial_merge_size": 2},
-        },
-    }
-
-
-def _internvl3(text: tuple[int, ...]) -> dict[str, Any]:
-    return {
-        "downsample_ratio": 0.5,
-        "text_config": {**dict(zip(_TEXT_KEYS, text, strict=True)), "vocab_size": 151674},
-        "vision_config": {
-            **{"num_hidden_layers": 24, "hidden_size": 1024, "intermediate_size": 4096},
-            **{"patch_size": 14, "image_size": 448},
-        },
-    }
-
-
-PRESETS = {
-    "qwen3-vl-2b": ("Qwen/Qwen3-VL-2B-Instruct", _qwen3_vl((28, 2048, 6144, 16, 8), (24, 1024, 4096), tied=True)),
-    "qwen3-vl-4b": ("Qwen/Qwen3-VL-4B-Instruct", _qwen3_vl((36, 2560, 9728, 32, 8), (24, 1024, 4096), tied=True)),
-    "qwen3-vl-8b": ("Qwen/Qwen3-VL-8B-Instruct", _qwen3_vl((36, 4096, 12288, 32, 8), (27, 1152, 4304), tied=False)),
-    "internvl3-2b": ("OpenGVLab/InternVL3-2B-hf", _internvl3((28, 1536, 8960, 12, 2))),
-    "internvl3-8b": ("OpenGVLab/InternVL3-8B-hf", _internvl3((28, 3584, 18944, 28, 4))),
-}
+    @property
+    def parameters(self) -> int:
+        return self.decoder_weights + (self.shape.vision.weights if self.shape.vision else 0)
 
 
 def load_model(source: str) -> Model:
-    """`source` is a config.json, a folder that has one, or a preset's name or hub name in any case."""
+    """The model of a config.json, of a folder that has one, or of a preset's name or hub name in any case."""
     path = Path(source).expanduser()
-    if not path.exists():
-        for name, (checkpoint, config) in PRESETS.items():
-            if source.lower().replace("_", "-") in (name, checkpoint.lower()):
-                return _model(name, checkpoint, config)
-        raise DHPError(
-            f"--model {source} is neither a file nor a preset; give a config.json or one of {', '.join(PRESETS)}"
-        )
-    return read_model(path)
+    if path.exists():
+        return read_model(path)
+    for name, preset in registry.presets().items():
+        if source.lower().replace("_", "-") in (name, preset.hub_name.lower()):
+            return _model(name, Checkpoint(preset.hub_name, Path(), ConfigSection(preset.config, name), on_hub=True))
+    raise DHPError(
+        f"--model {source} is neither a file nor a preset; give a config.json or one of {', '.join(registry.presets())}"
+    )
 
 
 def read_model(path: Path) -> Model:
-    """`path` is a config.json, or a folder that has one."""
-    name = str(path)
-    path = path / "config.json" if path.is_dir() else path
-    config = load_json(path)
+    """The model of a config.json, or of a folder that has one."""
+    if not path.exists():  # or it would be taken for a name on the hub
+        raise DHPError(f"cannot read {path}: there is no such file or folder; check the path")
+    return _model(str(path), open_checkpoint(path))
+
+
+def vision_shape(
+    encoder: Encoder, patches_per_frame: int, *, trainable: bool = True, recompute: bool = False
+) -> VisionShape:
+    """An encoder's shape, for data whose typical frame has this many patches."""
+    return VisionShape(
+        layers=encoder.layers,
+        hidden=encoder.hidden,
+        ffn_hidden=encoder.ffn_hidden,
+        patch_width=encoder.patch_width,
+        patches_per_frame=patches_per_frame,
+        trainable=trainable,
+        recompute=recompute,
+    )
+
+
+def frame_patches(encoder: Encoder, tokens_per_frame: int = TOKENS_PER_FRAME) -> int:
+    """The patches that the encoder attends over at once: a tile, or a span of video frames of this many tokens."""
+    return (encoder.tile_tokens or tokens_per_frame * encoder.frames_per_span) * encoder.patches_per_token
+
+
+def _model(name: str, checkpoint: Checkpoint) -> Model:
+    text, encoder = checkpoint.text, registry.encoder_of(checkpoint)
+    hidden, heads = text.count("hidden_size"), text.count("num_attention_heads")
+    experts = text.count("num_experts", "num_local_experts", "n_routed_experts", default=0)
+    expert_width = text.count("moe_intermediate_size", default=0) if experts else 0
+    dimensions = {
+        "layers": text.count("num_hidden_layers"),
+        "ffn_hidden": text.count("intermediate_size", default=expert_width or None),
+        "kv_heads": text.count("num_key_value_heads", default=heads),
+        "head_dim": text.count("head_dim", default=hidden // heads),
+        "vocab": text.count("vocab_size"),
+        "moe_top_k": text.count("num_experts_per_tok") if experts else 0,
+    }
     try:
-        return _model(name, str(path.parent), config)
+        shape = ModelShape(
+            hidden=hidden,
+            heads=heads,
+            moe_ffn_hidden=expert_width,
+            gated_mlp=text.get("hidden_act") not in _UNGATED_ACTIVATIONS,
+            vision=vision_shape(encoder, frame_patches(encoder)) if encoder else None,
+            **dimensions,  # type: ignore[arg-type]
+        )
     except DHPError as error:
-        raise DHPError(f"{path}: {error}") from None
-
-
-def _model(name: str, checkpoint: str, config: Any) -> Model:
-    if not isinstance(config, Mapping):
-        raise DHPError("it is not an object of keys and values; give a Hugging Face config.json")
-    text = _section(config, "text_config") or _section(config, "llm_config") or config
-    hidden, heads = _count(text, "hidden_size"), _count(text, "num_attention_heads")
-    experts = _count(text, "num_experts", "num_local_experts", "n_routed_experts", default=0)
-    vision, encoding = _vision(config)
-    shape = ModelShape(
-        layers=_count(text, "num_hidden_layers"),
-        hidden=hidden,
-        ffn_hidden=_count(text, "intermediate_size"),
-        heads=heads,
-        kv_heads=_count(text, "num_key_value_heads", default=heads),
-        head_dim=_count(text, "head_dim", default=hidden // heads),
-        vocab=_count(text, "vocab_size"),
-        gated_mlp=text.get("hidden_act", "silu") not in ("gelu", "gelu_new", "relu", "relu2"),
-        moe_top_k=_count(text, "num_experts_per_tok") if experts else 0,
-        moe_ffn_hidden=_count(text, "moe_intermediate_size", default=0) if experts else 0,
-        vision=vision,
-    )
-    unvisited = 3 * hidden * (shape.moe_ffn_hidden or shape.ffn_hidden) * (experts - shape.moe_top_k)
-    tied = config.get("tie_word_embeddings") or text.get("tie_word_embeddings")
-    parameters = shape.layers * (shape.layer_weights + unvisited) + (1 if tied else 2) * hidden * shape.vocab
-    if vision:
-        parameters += vision.layers * vision.hidden * (4 * vision.hidden + 2 * vision.ffn_hidden)
-    deepstack = _section(config, "vision_config").get("deepstack_visual_indexes")
+        raise DHPError(f"{text.source}: {error}") from None
+    tied = bool(checkpoint.config.get("tie_word_embeddings") or text.get("tie_word_embeddings"))
     return Model(
-        name=name,
-        shape=shape,
-        parameters=parameters,
-        checkpoint=checkpoint,
-        encoding=encoding,
-        experts=experts or None,
-        deepstack_layers=len(deepstack) if isinstance(deepstack, list) else 0,
+        name=name, checkpoint=checkpoint, shape=shape, encoder=encoder, experts=experts or None, tied_embeddings=tied
     )
-
-
-def _vision(config: Mapping[str, Any]) -> tuple[VisionShape | None, Encoding]:
-    if not (vision := _section(config, "vision_config")):
-        return None, Encoding()
-    patch, frames = _count(vision, "patch_size"), _count(vision, "temporal_patch_size", default=1)
-    shrink = config.get("downsample_ratio")
-    merge = round(1 / shrink) if isinstance(shrink, float) and 0 < shrink <= 1 else 1
-    merge = _count(vision, "spatial_merge_size", default=merge)
-    encoding = Encoding(
-        patches_per_token=merge**2,
-        pixels_per_token=(patch * merge) ** 2,
-        frames_per_span=frames,
-        tile_tokens=math.ceil(_count(vision, "image_size", default=0) / (patch * merge)) ** 2,
-    )
-    shape = VisionShape(
-        layers=_count(vision, "depth", "num_hidden_layers"),
-        hidden=_count(vision, "hidden_size"),
-        ffn_hidden=_count(vision, "intermediate_size"),
-        patch_width=3 * frames * patch**2,
-        patches_per_frame=(encoding.tile_tokens or TOKENS_PER_FRAME * frames) * merge**2,
-    )
-    return shape, encoding
-
-
-def _section(config: Mapping[str, Any], key: str) -> Mapping[str, Any]:
-    if not isinstance(section := config.get(key) or {}, Mapping):
-        raise DHPError(f"{key} is {section!r}; give an object of keys and values")
-    return section
-
-
-def _count(section: Mapping[str, Any], *keys: str, default: int | None = None) -> int:
-    """The first of these keys that is set. A height and width give their first."""
-    for key in keys:
-        if value := section.get(key):
-            return whole_number(key, value[0] if isinstance(value, list) else value)
-    if default is None:
-        raise DHPError(f"it lacks {' or '.join(keys)}; give a Hugging Face config.json that states the dimensions")
-    return default

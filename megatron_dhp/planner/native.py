@@ -9,6 +9,7 @@ from megatron_dhp.errors import DHPError
 from megatron_dhp.planner.library import load_library
 from megatron_dhp.planner.plan import Group, Plan
 from megatron_dhp.planner.problem import Problem
+from megatron_dhp.planner.sizes import SizeTable
 
 _PROBLEM_FIELDS = (
     *("ranks", "max_tokens_per_rank", "kv_heads", "pipeline_stages", "virtual_stages", "micro_batch_multiple"),
@@ -22,23 +23,23 @@ _COST_FIELDS = (
 )
 
 
-class _Problem(ctypes.Structure):
+class _ProblemStruct(ctypes.Structure):
     """Mirrors Problem in search/search.h."""
 
     _fields_ = [(name, ctypes.c_int64) for name in _PROBLEM_FIELDS] + [(name, ctypes.c_double) for name in _COST_FIELDS]
 
 
-def solve_default(problem: Problem, sizes: np.ndarray) -> Plan:
+def solve_default(problem: Problem, sizes: SizeTable) -> Plan:
     return search(problem, sizes, only_static=False)[0]
 
 
-def solve_static(problem: Problem, sizes: np.ndarray) -> Plan:
+def solve_static(problem: Problem, sizes: SizeTable) -> Plan:
     return search(problem, sizes, only_static=True)[0]
 
 
-def search(problem: Problem, sizes: np.ndarray, *, only_static: bool) -> tuple[Plan, float]:
-    """A plan and the search's own figure for its time. `sizes` are from `size_array`, and have passed `check_fit`."""
-    settings = _Problem(
+def search(problem: Problem, sizes: SizeTable, *, only_static: bool) -> tuple[Plan, float]:
+    """A plan and the search's own figure for its time. `sizes` are checked, and have passed `check_fit`."""
+    settings = _ProblemStruct(
         *(int(getattr(problem, name) or 0) for name in _PROBLEM_FIELDS),
         *(getattr(problem.cost, name) for name in _COST_FIELDS),
     )
@@ -47,7 +48,8 @@ def search(problem: Problem, sizes: np.ndarray, *, only_static: bool) -> tuple[P
     groups = np.empty((len(sizes), 4), dtype=np.int64)
     group_of = np.empty(len(sizes), dtype=np.int64)
     seconds = ctypes.c_double()
-    count = _entry_point()(settings, node_of[by_node], sizes, len(sizes), only_static, groups, group_of, seconds)
+    rows = np.stack([sizes.tokens, sizes.vision_tokens, sizes.patches], axis=1)  # as Size in search/search.h
+    count = _entry_point()(settings, node_of[by_node], rows, len(rows), only_static, groups, group_of, seconds)
     if count < 0:
         raise MemoryError(f"planning {len(sizes)} samples on {problem.ranks} ranks ran out of memory")
     if count == 0:
@@ -70,7 +72,7 @@ def _entry_point() -> "ctypes._NamedFuncPointer":
     function = load_library().dhp_search
     array, number = np.ctypeslib.ndpointer(np.int64, flags="C_CONTIGUOUS"), ctypes.c_int64
     function.argtypes = [
-        *(ctypes.POINTER(_Problem), array, array, number, number),
+        *(ctypes.POINTER(_ProblemStruct), array, array, number, number),
         *(array, array, ctypes.POINTER(ctypes.c_double)),
     ]
     function.restype = number

@@ -12,13 +12,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megatron_dhp.planner.counts import plan_in_multiples
+from megatron_dhp.planner.memory import patch_charges, round_up
 from megatron_dhp.planner.plan import Group, Plan
 from megatron_dhp.planner.problem import Problem
+from megatron_dhp.planner.sizes import SampleSize, SizeTable
 from megatron_dhp.planner.timing import step_seconds
 
 
 class Split(NamedTuple):
+    """One way to cut a step into micro-batches."""
+
     extra: int | None = None  # cut into runs of equal memory, this many more than memory needs; None cuts nothing
     fill: float = 1.0  # the share of the pool that a micro-batch's atomic groups may claim
 
@@ -28,17 +31,20 @@ SPLITS = (Split(extra=0), Split(extra=1), Split(fill=0.9))
 
 @dataclass
 class _Atom:
+    """One of the paper's atomic groups."""
+
     degree: int  # the fewest ranks that hold it
     samples: list[int]
 
 
-def solve_paper(problem: Problem, sizes: np.ndarray, splits: Sequence[Split] = SPLITS) -> Plan:
-    rows = sizes.tolist()
+def solve_paper(problem: Problem, sizes: SizeTable, splits: Sequence[Split] = SPLITS) -> Plan:
+    """The paper's plan under the best of these splits."""
+    rows = list(sizes)
     plans = [_plan(problem, rows, split) for split in splits]
     return plans[0] if len(plans) == 1 else min(plans, key=lambda plan: step_seconds(problem, sizes, plan))
 
 
-def _plan(problem: Problem, rows: list[list[int]], split: Split) -> Plan:
+def _plan(problem: Problem, rows: list[SampleSize], split: Split) -> Plan:
     memory = [problem.load([row], 1) for row in rows]
     order = sorted(range(len(rows)), key=lambda sample: -memory[sample])
     runs = [order]
@@ -54,10 +60,10 @@ def _plan(problem: Problem, rows: list[list[int]], split: Split) -> Plan:
         while waiting:
             atoms, waiting = _pack(problem, rows, waiting, split.fill * problem.ranks)
             batches.append(_give_out_ranks(problem, rows, atoms))
-    return plan_in_multiples(batches, problem.micro_batch_multiple)
+    return _in_multiples(batches, problem.micro_batch_multiple)
 
 
-def _pack(problem: Problem, rows: list[list[int]], samples: list[int], ranks: float) -> tuple[list[_Atom], list[int]]:
+def _pack(problem: Problem, rows: list[SampleSize], samples: list[int], ranks: float) -> tuple[list[_Atom], list[int]]:
     """Best-fit decreasing: a sample takes the tightest headroom, else opens a group, else waits."""
     atoms: list[_Atom] = []
     loads: list[int] = []  # summed sample by sample, which never understates a pack's load
@@ -65,7 +71,7 @@ def _pack(problem: Problem, rows: list[list[int]], samples: list[int], ranks: fl
     waiting, claimed, budget = [], 0, problem.max_tokens_per_rank
     for sample in samples:
         row = rows[sample]
-        for place in range(bisect.bisect_left(headroom, (row[0], 0)), len(headroom)):
+        for place in range(bisect.bisect_left(headroom, (row.tokens, 0)), len(headroom)):
             chosen = headroom[place][1]
             if loads[chosen] + problem.load([row], atoms[chosen].degree) <= budget:
                 del headroom[place]
@@ -85,14 +91,17 @@ def _pack(problem: Problem, rows: list[list[int]], samples: list[int], ranks: fl
     return atoms, waiting
 
 
-def _give_out_ranks(problem: Problem, rows: list[list[int]], atoms: list[_Atom]) -> list[Group]:
-    """best[i][j] = min over e of max(best[i-1][j-e], time of atom i with e more ranks), for j spare ranks."""
+def _give_out_ranks(problem: Problem, rows: list[SampleSize], atoms: list[_Atom]) -> list[Group]:
+    """Shares the spare ranks among the atoms so that the slowest is as fast as it can be.
+
+    best[i][j] = min over e of max(best[i-1][j-e], time of atom i with e more ranks), for j spare ranks.
+    """
     spare = problem.ranks - sum(atom.degree for atom in atoms)
     best = np.zeros(spare + 1)
     spent = np.arange(spare + 1)
     choices = []
     for atom in atoms:
-        seconds = _seconds_by_degree(problem, np.array([rows[s] for s in atom.samples]), atom.degree + spent)
+        seconds = _seconds_by_degree(problem, SizeTable(np.array([rows[s] for s in atom.samples])), atom.degree + spent)
         # More ranks for no less time is never the answer.
         useful = np.flatnonzero(seconds < np.minimum.accumulate(np.concatenate([[np.inf], seconds[:-1]])))
         left = spent[:, None] - useful
@@ -110,19 +119,19 @@ def _give_out_ranks(problem: Problem, rows: list[list[int]], atoms: list[_Atom])
     return groups
 
 
-def _seconds_by_degree(problem: Problem, pack: np.ndarray, degrees: np.ndarray) -> np.ndarray:
+def _seconds_by_degree(problem: Problem, pack: SizeTable, degrees: np.ndarray) -> np.ndarray:
     """The paper's cost model: compute, plus the ring traffic that attention does not hide. Infinite if not allowed."""
     cost = problem.cost
     chunks = np.where(degrees == 1, 1, 2 * degrees)
-    held = (-(-pack[:, :1] // chunks) * chunks).sum(axis=0) // degrees
-    held = -(-held // problem.pack_multiple) * problem.pack_multiple
-    charge = int(np.ceil(cost.tokens_per_patch * pack[:, 2]).sum())
+    held = (-(-pack.tokens[:, None] // chunks) * chunks).sum(axis=0) // degrees
+    held = round_up(held, problem.pack_multiple)
+    charge = int(patch_charges(pack, cost.tokens_per_patch).sum())
     a2a = np.where(degrees == 1, 1, problem.fixed_a2a or 1)
     allowed = (degrees % a2a == 0) & (held - (-charge // degrees) <= problem.max_tokens_per_rank)
 
-    _, vision, patches = pack.sum(axis=0)
-    encoder = (vision * cost.seconds_per_vision_token + patches * cost.seconds_per_patch) / degrees
-    attention = sum(int(tokens) ** 2 for tokens in pack[:, 0]) * cost.seconds_per_token_squared / degrees
+    total = pack.total()
+    encoder = (total.vision_tokens * cost.seconds_per_vision_token + total.patches * cost.seconds_per_patch) / degrees
+    attention = sum(int(tokens) ** 2 for tokens in pack.tokens) * cost.seconds_per_token_squared / degrees
     within_node = degrees <= problem.node_of.count(problem.node_of[0])
     speed = np.where(within_node, cost.bytes_per_second_within_node, cost.bytes_per_second_between_nodes)
     hops = degrees // a2a - 1
@@ -131,3 +140,24 @@ def _seconds_by_degree(problem: Problem, pack: np.ndarray, degrees: np.ndarray) 
     links = ring - np.minimum(ring, attention * cost.ring_overlap) + exchange + hops * cost.seconds_per_hop
     seconds = held * cost.seconds_per_token + encoder + attention + len(pack) * cost.seconds_per_sample + links
     return np.where(allowed, seconds, np.inf)
+
+
+def _in_multiples(micro_batches: Sequence[Sequence[Group]], multiple: int) -> Plan:
+    """A plan whose count of micro-batches suits virtual stages: the fullest is halved while any has two samples."""
+    batches = [tuple(groups) for groups in micro_batches]
+    while len(batches) % multiple:
+        counts = [sum(len(group.samples) for group in groups) for groups in batches]
+        if max(counts) == 1:
+            break
+        fullest = counts.index(max(counts))
+        batches[fullest : fullest + 1] = _halves(batches[fullest])
+    return Plan(tuple(batches))
+
+
+def _halves(groups: tuple[Group, ...]) -> list[tuple[Group, ...]]:
+    if all(len(group.samples) == 1 for group in groups):
+        return [groups[::2], groups[1::2]]
+    return [
+        tuple(Group(group.ranks, group.samples[half::2], group.a2a) for group in groups if group.samples[half:])
+        for half in (0, 1)
+    ]

@@ -31,6 +31,8 @@ _OPTIONAL_COUNTS = ("max_a2a", "fixed_a2a", "static_degree")
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
+    """A pool of ranks, the rules that its groups must keep, and what their work costs."""
+
     ranks: int  # the DP x CP pool of one pipeline stage
     max_tokens_per_rank: int  # in one micro-batch, with padding and the charge for patches
     kv_heads: int  # of one TP rank
@@ -53,7 +55,7 @@ class Problem:
         for name in ("lock_step", "sync_ends"):
             if not isinstance(getattr(self, name), bool):
                 raise DHPError(f"{name} is {getattr(self, name)!r}; give true or false")
-        _check_pool(self.ranks)
+        check_pool(self.ranks)
         if not isinstance(self.node_of, Iterable) or isinstance(self.node_of, str):
             raise DHPError(f"node_of is {self.node_of!r}; give a list with the node of each rank")
         nodes = tuple(whole_number("an entry of node_of", node, least=0) for node in self.node_of)
@@ -126,6 +128,11 @@ class Problem:
     def fits(self, size: Sequence[int]) -> bool:
         return self.min_degree(size) is not None
 
+    def holds(self, sizes: SizeTable) -> np.ndarray:
+        """Whether each sample `fits`. Among groups of several ranks the widest has the least load."""
+        loads = np.minimum(self.loads_alone(sizes, 1), self.loads_alone(sizes, self.degrees()[-1]))
+        return loads <= self.max_tokens_per_rank
+
     def longest_sample(self) -> int:
         """The tokens of the longest sample without patches that the pool holds."""
         rows = self.max_tokens_per_rank // self.pack_multiple * self.pack_multiple
@@ -154,10 +161,10 @@ class Problem:
 def even_nodes(ranks: int, ranks_per_node: int) -> tuple[int, ...]:
     """`node_of` for nodes that are filled one after another."""
     ranks, ranks_per_node = whole_number("ranks", ranks), whole_number("ranks_per_node", ranks_per_node)
-    _check_pool(ranks)
+    check_pool(ranks)
     return tuple(rank // ranks_per_node for rank in range(ranks))
 
 
-def _check_pool(ranks: int) -> None:
+def check_pool(ranks: int) -> None:
     if ranks > LARGEST_POOL:
         raise DHPError(f"ranks is {ranks}; the planner takes pools of up to {LARGEST_POOL}")

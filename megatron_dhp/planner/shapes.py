@@ -1,6 +1,6 @@
 """A model's dimensions, from which its time and memory are estimated."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from megatron_dhp.planner.checks import whole_number
 
@@ -56,13 +56,17 @@ class ModelShape:
 
     @property
     def layer_weights(self) -> int:
-        """Those that a token meets in one layer."""
-        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        return self.hidden * (attention + (3 if self.gated_mlp else 2) * self.active_ffn_hidden)
+        """The weights that a token meets in one layer."""
+        return self.stored_layer_weights(self.moe_top_k)
 
     def stored_layer_weights(self, experts: int | None) -> int:
-        """All of one layer's: a device stores every expert, not only those that a token visits."""
-        return replace(self, moe_top_k=experts or 0).layer_weights
+        """The weights of one layer that has this many experts: a device stores also those that a token skips."""
+        return self.hidden * 2 * (self.heads + self.kv_heads) * self.head_dim + self.mlp_weights(experts)
+
+    def mlp_weights(self, experts: int | None) -> int:
+        """The weights of this many experts of one layer, or of its dense MLP."""
+        width = experts * (self.moe_ffn_hidden or self.ffn_hidden) if experts else self.ffn_hidden
+        return (3 if self.gated_mlp else 2) * self.hidden * width
 
     @property
     def embedding_weights(self) -> int:

@@ -63,6 +63,10 @@ class SizeTable:
     def from_columns(cls, *, tokens: ArrayLike, vision_tokens: ArrayLike = 0, patches: ArrayLike = 0) -> "SizeTable":
         return cls(np.stack(np.broadcast_arrays(tokens, vision_tokens, patches), axis=1).astype(np.int64))
 
+    @classmethod
+    def joined(cls, tables: "Sequence[SizeTable]") -> "SizeTable":
+        return cls(np.concatenate([table.array for table in tables]))
+
     @property
     def tokens(self) -> np.ndarray:
         return self.array[:, _FIELDS.index("tokens")]
@@ -77,6 +81,10 @@ class SizeTable:
 
     def total(self) -> SampleSize:
         return SampleSize._make(self.array.sum(axis=0).tolist())
+
+    def describe(self) -> str:
+        median, p90, p99, longest = np.percentile(self.tokens, (50, 90, 99, 100), method="inverted_cdf")
+        return f"{len(self):,} samples; tokens: median {median:,}, p90 {p90:,}, p99 {p99:,}, longest {longest:,}"
 
     def __len__(self) -> int:
         return len(self.array)
@@ -115,7 +123,3 @@ def _is_count(value: object) -> bool:
     if type(value) is int or isinstance(value, np.integer) or (isinstance(value, float) and value.is_integer()):
         return abs(int(value)) < 2**62
     return False
-
-
-def size_array(sizes: Sizes) -> np.ndarray:
-    return SizeTable.checked(sizes).array

@@ -5,13 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from megatron_dhp.errors import DHPError
+from megatron_dhp.planner.memory import patch_charges
 from megatron_dhp.planner.native import solve_default, solve_static
 from megatron_dhp.planner.paper import solve_paper
 from megatron_dhp.planner.plan import Plan
 from megatron_dhp.planner.problem import Problem
-from megatron_dhp.planner.sizes import Sizes, size_array
+from megatron_dhp.planner.sizes import Sizes, SizeTable
 
-SOLVERS: Mapping[str, Callable[[Problem, np.ndarray], Plan]] = {
+SOLVERS: Mapping[str, Callable[[Problem, SizeTable], Plan]] = {
     "default": solve_default,
     "paper": solve_paper,
     "static": solve_static,
@@ -22,36 +23,41 @@ def solve(problem: Problem, sizes: Sizes, solver: str = "default", names: Sequen
     """The plan of one step, a function of the arguments alone. `names` are what errors call the samples."""
     if solver not in SOLVERS:
         raise DHPError(f"the solver {solver!r} is unknown; choose from {', '.join(SOLVERS)}")
-    table = size_array(sizes)
+    table = SizeTable.checked(sizes)
     check_fit(problem, table, solver, names)
     plan = SOLVERS[solver](problem, table)
     check_plan(problem, table, plan)
     return plan
 
 
-def check_fit(problem: Problem, sizes: Sizes, solver: str = "default", names: Sequence[str] | None = None) -> None:
+def check_fit(
+    problem: Problem,
+    sizes: Sizes,
+    solver: str = "default",
+    names: Sequence[str] | None = None,
+    *,
+    budget_name: str = "--dhp-max-tokens-per-rank",
+) -> None:
     """Raises for the longest sample that the solver cannot place. Quick enough for a whole data set."""
-    table = size_array(sizes)
+    table = SizeTable.checked(sizes)
     fixed = problem.static_degree if solver == "static" else None
     degree = fixed or problem.degrees()[-1]
-    memory = table[:, 0] + np.ceil(problem.cost.tokens_per_patch * table[:, 2])
-    doubtful = np.flatnonzero(memory / degree + problem.pack_multiple + 3 > problem.max_tokens_per_rank)
-    for sample in doubtful[np.argsort(-memory[doubtful], kind="stable")].tolist():
-        tokens, _, patches = size = table[sample].tolist()
-        needed = problem.load([size], degree)
-        if needed <= problem.max_tokens_per_rank or (not fixed and problem.fits(size)):
-            continue
-        charged = f" and {patches} patches" if patches and problem.cost.tokens_per_patch else ""
-        raise DHPError(
-            f"{f'sample {sample}' if names is None else names[sample]} has {tokens} tokens{charged}: too long for "
-            f"{'the static degree' if fixed else 'the pool'} of {degree} ranks at {problem.max_tokens_per_rank} tokens "
-            f"a rank. Raise --dhp-max-tokens-per-rank to {needed}, use more ranks, or shorten the sample"
-        )
+    fitting = problem.loads_alone(table, fixed) <= problem.max_tokens_per_rank if fixed else problem.holds(table)
+    if fitting.all():
+        return
+    sample = int(np.where(fitting, 0, table.tokens + patch_charges(table, problem.cost.tokens_per_patch)).argmax())
+    size = table[sample]
+    charged = f" and {size.patches} patches" if size.patches and problem.cost.tokens_per_patch else ""
+    raise DHPError(
+        f"{f'sample {sample}' if names is None else names[sample]} has {size.tokens} tokens{charged}: too long for "
+        f"{'the static degree' if fixed else 'the pool'} of {degree} ranks at {problem.max_tokens_per_rank} tokens "
+        f"a rank. Raise {budget_name} to {problem.load([size], degree)}, use more ranks, or shorten the sample"
+    )
 
 
 def check_plan(problem: Problem, sizes: Sizes, plan: Plan) -> None:
     """Raises unless the plan places every sample, inside the pool, the allowed shapes and the budget."""
-    rows = size_array(sizes).tolist()
+    rows = list(SizeTable.checked(sizes))
     groups = plan.groups()
     if odd := {sample for group in groups for sample in group.samples}.symmetric_difference(range(len(rows))):
         raise DHPError(f"the plan does not place exactly the step's {len(rows)} samples: see sample {min(odd)}")

@@ -1,17 +1,19 @@
-"""The predicted time of a group, and of a whole step."""
+"""The predicted time of a group, and of a whole step under Megatron's 1F1B schedule."""
 
 import math
+from collections import deque
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from megatron_dhp.errors import DHPError
 from megatron_dhp.planner.cost import CostModel
 from megatron_dhp.planner.memory import padded_tokens, round_up
 from megatron_dhp.planner.plan import Group, Plan
 from megatron_dhp.planner.problem import Problem
-from megatron_dhp.planner.schedule import pipeline_order
-from megatron_dhp.planner.sizes import Sizes, size_array
+from megatron_dhp.planner.sizes import SampleSize, Sizes, SizeTable
 
 
 class Span(NamedTuple):
@@ -31,13 +33,13 @@ def shape_seconds(
     """A pack's time on a group of this shape. `*_local` says that the group, or each a2a set, lies within a node."""
     cost = problem.cost
     count = rows = squares = vision = patches = 0
-    for size in pack:
-        tokens = padded_tokens(int(size[0]), degree)
+    for size in map(SampleSize.of, pack):
+        tokens = padded_tokens(size.tokens, degree)
         count += 1
         rows += tokens // degree
         squares += tokens * tokens
-        vision += int(size[1]) if len(size) > 1 else 0
-        patches += int(size[2]) if len(size) > 2 else 0
+        vision += size.vision_tokens
+        patches += size.patches
     rows = round_up(rows, problem.pack_multiple)
     encoded = patches / degree
     if cost.patches_per_frame and degree > 1:
@@ -89,7 +91,7 @@ def timeline(problem: Problem, sizes: Sizes, plan: Plan) -> list[Span]:
 
 def idle_share(problem: Problem, sizes: Sizes, plan: Plan) -> float:
     """The share of all ranks' time in which they run no group. A group's exposed communication counts as running."""
-    rows = size_array(sizes).tolist()
+    rows = list(SizeTable.checked(sizes))
     busy = sum(group.degree * group_seconds(problem, rows, group) for group in plan.groups())
     busy = busy / (problem.ranks * problem.pipeline_stages) + problem.cost.seconds_per_step
     return max(0.0, 1 - busy / step_seconds(problem, sizes, plan)) if busy else 0.0
@@ -104,7 +106,8 @@ def overhead_share(problem: Problem, sizes: Sizes, plan: Plan) -> float:
 
 def work_seconds(cost: CostModel, sizes: Sizes) -> np.ndarray:
     """Each sample's compute, were it to run on one rank."""
-    tokens, vision, patches = size_array(sizes).astype(float).T
+    table = SizeTable.checked(sizes)
+    tokens, vision, patches = table.tokens.astype(float), table.vision_tokens, table.patches
     language = tokens * (cost.seconds_per_token + tokens * cost.seconds_per_token_squared)
     return (
         language + vision * cost.seconds_per_vision_token + patches * cost.seconds_per_patch + cost.seconds_per_sample
@@ -112,15 +115,15 @@ def work_seconds(cost: CostModel, sizes: Sizes) -> np.ndarray:
 
 
 def bound_seconds(problem: Problem, sizes: Sizes) -> float:
-    """No plan is faster: it takes perfect balance, full micro-batches, free links and no pipeline bubble."""
-    cost, table = problem.cost, size_array(sizes)
-    fewest_packs = table[:, 0].sum() / problem.max_tokens_per_rank
+    """A time that no plan beats: perfect balance, full micro-batches, free links and no pipeline bubble."""
+    cost, table = problem.cost, SizeTable.checked(sizes)
+    fewest_packs = table.tokens.sum() / problem.max_tokens_per_rank
     work = work_seconds(cost, table).sum() + fewest_packs * cost.seconds_per_micro_batch
     return float(work) / problem.ranks / problem.pipeline_stages + cost.seconds_per_step
 
 
 def _simulate(problem: Problem, sizes: Sizes, plan: Plan, spans: list[Span] | None) -> float:
-    rows = size_array(sizes).tolist()
+    rows = list(SizeTable.checked(sizes))
     count = round_up(len(plan.micro_batches), problem.micro_batch_multiple)
     batches = [*plan.micro_batches, *[()] * (count - len(plan.micro_batches))]
     seconds = [[group_seconds(problem, rows, group) for group in groups] for groups in batches]
@@ -128,7 +131,7 @@ def _simulate(problem: Problem, sizes: Sizes, plan: Plan, spans: list[Span] | No
     chunks = stages * problem.virtual_stages if stages > 1 else 1
     clocks = [[0.0] * problem.ranks for _ in range(stages)]
     arrivals = [[0.0] * problem.ranks for _ in batches]  # when a micro-batch left its latest pass, by rank
-    for number, stage, backward in pipeline_order(stages, chunks // stages, count, problem.micro_batch_multiple):
+    for number, stage, backward in _pipeline_order(stages, chunks // stages, count, problem.micro_batch_multiple):
         share = (2 if backward else 1) / 3 / chunks
         ready = list(map(max, clocks[stage], arrivals[number]))
         if problem.lock_step:
@@ -144,3 +147,47 @@ def _simulate(problem: Problem, sizes: Sizes, plan: Plan, spans: list[Span] | No
                 spans.append(Span(number, group, stage, backward, start, start + share * whole))
         clocks[stage] = arrivals[number] = after
     return max(map(max, clocks)) + problem.cost.seconds_per_step
+
+
+@lru_cache(maxsize=256)
+def _pipeline_order(stages: int, virtual_stages: int, count: int, multiple: int) -> tuple[tuple[int, int, bool], ...]:
+    """Each pass as (micro-batch, stage, backward), after every pass that it waits for."""
+    queues = [deque(_stage_order(stage, stages, virtual_stages, count, multiple)) for stage in range(stages)]
+    chunks = stages * virtual_stages
+    passes_done = [0] * count
+    order: list[tuple[int, int, bool]] = []
+    while any(queues):
+        before = len(order)
+        for stage, queue in enumerate(queues):
+            while queue:
+                number, virtual, backward = queue[0]
+                chunk = virtual * stages + stage
+                if passes_done[number] != (2 * chunks - 1 - chunk if backward else chunk):
+                    break
+                passes_done[number] += 1
+                order.append((number, stage, backward))
+                queue.popleft()
+        if len(order) == before:
+            raise DHPError(
+                f"{count} micro-batches cannot be interleaved over {stages} stages; "
+                f"set micro_batch_multiple to {stages}"
+            )
+    return tuple(order)
+
+
+def _stage_order(
+    stage: int, stages: int, virtual_stages: int, count: int, multiple: int
+) -> list[tuple[int, int, bool]]:
+    wave = max(multiple, stages)  # micro-batches that pass through one chunk before the next chunk's turn
+    turns = [
+        (number, virtual)
+        for first in range(0, count, wave)
+        for virtual in range(virtual_stages)
+        for number in range(first, min(first + wave, count))
+    ]
+    forwards = [(number, virtual, False) for number, virtual in turns]
+    backwards = [(number, virtual_stages - 1 - virtual, True) for number, virtual in turns]
+    later_stages = stages - 1 - stage
+    warmup = later_stages if virtual_stages == 1 else 2 * later_stages + (virtual_stages - 1) * wave
+    steady = [step for pair in zip(forwards[warmup:], backwards, strict=False) for step in pair]
+    return forwards[:warmup] + steady + backwards[len(steady) // 2 :]

@@ -96,7 +96,7 @@ def test_long_samples_are_never_dropped_unasked(table, capsys):
         (["--tp", "5"], "not a multiple of TP 5"),
         (["--tp", "3", "--world-size", "48"], "does not divide"),
         (["--virtual-stages", "2"], "needs a pipeline"),
-        (["--device", "l40s"], "no room for tokens"),
+        (["--device", "l40s"], "holds no micro-batch"),
         (["--output", "picture.txt"], "end it in .png"),
     ],
 )
@@ -108,7 +108,7 @@ def test_simulate_refuses_bad_flags(table, capsys, flags, message):
 def test_simulate_takes_measured_costs_only_for_their_own_model(table, capsys):
     Profile(shape=load_model("qwen3-vl-8b").shape, cost=COST, device="test").save("profile.json")
     flags = [table, *SMALL, "--skip-megatron", "--profile", "profile.json"]
-    assert simulate(capsys, *flags)["problem"]["cost"] == COST.to_json()
+    assert simulate(capsys, *flags)["problem"]["cost"]["seconds_per_token"] == COST.seconds_per_token
     assert main(["simulate", *flags, "--model", "qwen3-vl-2b"]) == 2
     assert "measured with layers = 36" in capsys.readouterr().err
 

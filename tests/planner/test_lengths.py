@@ -7,14 +7,14 @@ import pytest
 from megatron_dhp import DHPError
 from megatron_dhp.cli import main
 from megatron_dhp.data.settings import DataSettings
-from megatron_dhp.planner.models import PRESETS, load_model
+from megatron_dhp.planner.models import load_model
 from megatron_dhp.tools.simulate.lengths import Sampling, load_lengths
 
 
 def sizes_of(folder, text, model="qwen3-vl-8b", encoding="utf-8", **sampling):
     path = folder / "lengths.csv"
     path.write_bytes(text.encode(encoding))
-    return load_lengths(str(path), load_model(model), Sampling(**sampling)).sizes.tolist()
+    return load_lengths(str(path), load_model(model), Sampling(**sampling)).sizes.array.tolist()
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,16 @@ def test_a_flag_without_effect_is_refused(tmp_path):
         sizes_of(tmp_path, "5\n", data=DataSettings(video_max_pixels=100))
 
 
-@pytest.mark.parametrize(("name", "billions"), list(zip(PRESETS, (2.13, 4.44, 8.77, 2.09, 7.94), strict=True)))
+@pytest.mark.parametrize(
+    ("name", "billions"),
+    [
+        ("qwen3-vl-2b", 2.13),
+        ("qwen3-vl-4b", 4.44),
+        ("qwen3-vl-8b", 8.77),
+        ("internvl3-2b", 2.09),
+        ("internvl3-8b", 7.94),
+    ],
+)
 def test_presets_have_their_published_sizes(name, billions):
     assert load_model(name.upper()).parameters == pytest.approx(billions * 1e9, rel=0.06)  # less the projectors
 

@@ -11,7 +11,7 @@ import pytest
 from megatron_dhp import DHPError
 from megatron_dhp.planner import SOLVERS, SampleSize, bound_seconds, library, native, solve, step_seconds
 from megatron_dhp.planner.paper import Split, solve_paper
-from megatron_dhp.planner.sizes import size_array
+from megatron_dhp.planner.sizes import SizeTable
 from tests.planner import oracle
 from tests.planner.cases import COST, long_tail, problem_of, random_case
 
@@ -36,7 +36,7 @@ def test_plans_are_valid_under_any_settings(seed):
     default, static = (step_seconds(problem, sizes, plans[solver]) for solver in ("default", "static"))
     assert default <= static * (1 + 1e-9)
     # The compiled search has its own copy of the cost model and the schedule.
-    assert native.search(problem, size_array(sizes), only_static=False)[1] == pytest.approx(default, rel=1e-9)
+    assert native.search(problem, SizeTable.checked(sizes), only_static=False)[1] == pytest.approx(default, rel=1e-9)
 
 
 @pytest.mark.parametrize("cost", [COST, SLUGGISH], ids=["accelerator", "sluggish"])
@@ -59,7 +59,7 @@ def test_papers_dynamic_program_finds_the_best_degrees(seed):
     def makespan(degrees):
         return max(oracle.group_time(problem, [size], range(d), 1) for size, d in zip(sizes, degrees, strict=True))
 
-    (groups,) = solve_paper(problem, size_array(sizes), [Split()]).micro_batches
+    (groups,) = solve_paper(problem, SizeTable.checked(sizes), [Split()]).micro_batches
     found = makespan([group.degree for group in sorted(groups, key=lambda group: group.samples)])
     splits = (degrees for degrees in itertools.product(range(1, 9), repeat=4) if sum(degrees) <= 12)
     assert found == pytest.approx(min(map(makespan, splits)), rel=1e-3)

@@ -1,4 +1,4 @@
-/* The order of passes in Megatron's 1F1B schedule, plain or interleaved, as in schedule.py. */
+/* The order of passes in Megatron's 1F1B schedule, plain or interleaved, as in timing.py. */
 #include "search.h"
 
 /* Lists each pass after every pass that it waits for. `batches` is a multiple of micro_batch_multiple. */

@@ -1,1 +1,1 @@
-"""What `simulate` and `report` work out and draw: lengths, models, peers, run logs and pictures."""
+"""What `simulate` works from: sample sizes, a model and a cluster that exists only on paper."""

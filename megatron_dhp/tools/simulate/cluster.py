@@ -1,17 +1,13 @@
-"""The planner's problem for a model on a cluster that exists only on paper."""
+"""A cluster that exists only on paper: what training would find on it, for the builder of its problem."""
 
-import dataclasses
 from dataclasses import dataclass
 
-import numpy as np
-
 from megatron_dhp.errors import DHPError
-from megatron_dhp.planner import DEVICES, CostModel, Problem, activation_bytes_per_token, estimate_cost
+from megatron_dhp.planner import DEVICES, ModelShape
+from megatron_dhp.planner.builder import Parallelism
+from megatron_dhp.planner.memory import DeviceMemory, state_bytes
 from megatron_dhp.planner.models import Model
-
-_ACTIVATION_SHARE = 0.6  # of free memory, as training takes when it derives the budget
-_BYTES_PER_PARAMETER = 6  # bf16 weights and fp32 gradients
-_SHARDED_BYTES_PER_PARAMETER = 12  # fp32 weights and Adam's moments, under the distributed optimizer
+from megatron_dhp.planner.problem import check_pool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,63 +18,50 @@ class Cluster:
     pipeline_stages: int = 1
     virtual_stages: int = 1
     expert_parallel: int = 1
+    overlaps_data_parallel: bool = False
 
+    def pool_size(self, shape: ModelShape) -> int:
+        return self.devices // (shape.tensor_parallel * self.pipeline_stages)
 
-def build_problem(model: Model, cluster: Cluster, budget: int | None, cost: CostModel | None = None) -> Problem:
-    """Ranks lie in Megatron's default order: TP within the pool, and the pool within a pipeline stage."""
-    shape, stages = model.shape, cluster.pipeline_stages
-    tp = shape.tensor_parallel
-    if cluster.devices % (tp * stages):
-        raise DHPError(f"--world-size {cluster.devices} is not a multiple of TP {tp} x PP {stages}; change one of them")
-    if shape.heads % tp or (shape.kv_heads % tp and tp % shape.kv_heads):
-        raise DHPError(
-            f"TP {tp} does not divide the model's {shape.heads} heads and {shape.kv_heads} KV heads; lower it"
+    def parallelism(self, shape: ModelShape) -> Parallelism:
+        """The pools in Megatron's default order of ranks: TP within the pool, and the pool within a stage."""
+        self._check(shape)
+        tp, ranks = shape.tensor_parallel, self.pool_size(shape)
+        firsts = [stage * ranks * tp + tp_rank for stage in range(self.pipeline_stages) for tp_rank in range(tp)]
+        return Parallelism(
+            pools=[[(first + rank * tp) // self.devices_per_node for rank in range(ranks)] for first in firsts],
+            pipeline_stages=self.pipeline_stages,
+            virtual_stages=self.virtual_stages,
+            sequence_parallel=tp > 1,
+            overlaps_data_parallel=self.overlaps_data_parallel,
         )
-    if cluster.virtual_stages > 1 and stages == 1:
-        raise DHPError(f"--virtual-stages {cluster.virtual_stages} needs a pipeline; set --pp above 1")
-    if stages * cluster.virtual_stages > shape.layers:
-        raise DHPError(f"{stages * cluster.virtual_stages} pipeline chunks exceed the model's {shape.layers} layers")
-    ranks = cluster.devices // (tp * stages)
-    return Problem(
-        ranks=ranks,
-        node_of=tuple(rank * tp // cluster.devices_per_node for rank in range(ranks)),
-        max_tokens_per_rank=budget or _budget_from_memory(model, cluster, ranks),
-        kv_heads=max(1, shape.kv_heads // tp),
-        cost=cost or estimate_cost(shape, cluster.device),
-        pipeline_stages=stages,
-        virtual_stages=cluster.virtual_stages,
-        micro_batch_multiple=stages if cluster.virtual_stages > 1 else 1,
-        lock_step=shape.moe_top_k > 0,
-        pack_multiple=tp,
-    )
 
+    def memory(self, model: Model) -> DeviceMemory | None:
+        """The memory of a first-stage device under the distributed optimizer. On a CPU it sets no limit."""
+        if self.device == "cpu":
+            return None
+        shape, ranks = model.shape, self.pool_size(model.shape)
+        slices, width = shape.tensor_parallel * self.pipeline_stages, shape.bytes_per_value
+        taken = state_bytes((model.decoder_weights - model.expert_weights) / slices, width, shards=ranks)
+        expert_shards = max(1, ranks / self.expert_parallel)
+        taken += state_bytes(model.expert_weights / slices / self.expert_parallel, width, shards=expert_shards)
+        if shape.vision:  # every TP rank has a whole copy
+            taken += state_bytes(shape.vision.weights, width, trainable=shape.vision.trainable, shards=ranks)
+        capacity = DEVICES[self.device].memory_bytes
+        return DeviceMemory(capacity, capacity - taken)
 
-def with_links(cost: CostModel, within_node: float | None, between_nodes: float | None) -> CostModel:
-    """The speeds are in GB/s."""
-    speeds = {"bytes_per_second_within_node": within_node, "bytes_per_second_between_nodes": between_nodes}
-    return dataclasses.replace(cost, **{name: speed * 1e9 for name, speed in speeds.items() if speed})
-
-
-def longest_like(problem: Problem, sizes: np.ndarray) -> np.ndarray:
-    """For each sample, a length that the pool holds at its ratio of patches to tokens: its own, if it fits."""
-    memory = sizes[:, 0] + np.ceil(problem.cost.tokens_per_patch * sizes[:, 2])
-    sure = problem.longest_sample() - (problem.pack_multiple + 3) * problem.ranks
-    longest = np.where(memory <= sure, sizes[:, 0], np.floor(sizes[:, 0] * sure / memory)).astype(np.int64)
-    for sample in np.flatnonzero((memory > sure) & (memory <= problem.max_tokens_per_rank * problem.ranks)):
-        if problem.fits(sizes[sample].tolist()):
-            longest[sample] = sizes[sample, 0]
-    return longest
-
-
-def _budget_from_memory(model: Model, cluster: Cluster, ranks: int) -> int:
-    shape, memory = model.shape, DEVICES[cluster.device].memory_bytes
-    parameters = model.parameters / (shape.tensor_parallel * cluster.pipeline_stages)
-    # Nearly all of a mixture's weights are experts'.
-    state = parameters * (_BYTES_PER_PARAMETER / cluster.expert_parallel + _SHARDED_BYTES_PER_PARAMETER / ranks)
-    budget = int((memory - state) * _ACTIVATION_SHARE / activation_bytes_per_token(shape)) // 64 * 64
-    if budget <= 0:
-        raise DHPError(
-            f"the model and its optimizer take {state / 1e9:.0f} GB of a {cluster.device}'s {memory / 1e9:.0f} GB, "
-            "which leaves no room for tokens; raise --tp or --pp, or give --max-tokens-per-rank"
-        )
-    return budget
+    def _check(self, shape: ModelShape) -> None:
+        tp, stages = shape.tensor_parallel, self.pipeline_stages
+        if self.devices % (tp * stages):
+            raise DHPError(
+                f"--world-size {self.devices} is not a multiple of TP {tp} x PP {stages}; change one of them"
+            )
+        check_pool(self.pool_size(shape))
+        if shape.heads % tp or (shape.kv_heads % tp and tp % shape.kv_heads):
+            raise DHPError(
+                f"TP {tp} does not divide the model's {shape.heads} heads and {shape.kv_heads} KV heads; lower it"
+            )
+        if self.virtual_stages > 1 and stages == 1:
+            raise DHPError(f"--virtual-stages {self.virtual_stages} needs a pipeline; set --pp above 1")
+        if (chunks := stages * self.virtual_stages) > shape.layers:
+            raise DHPError(f"{chunks} pipeline chunks exceed the model's {shape.layers} layers; lower --pp")

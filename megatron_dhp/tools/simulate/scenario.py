@@ -7,33 +7,44 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from megatron_dhp import registry
 from megatron_dhp.data.settings import DataSettings, add_data_arguments
 from megatron_dhp.errors import DHPError
-from megatron_dhp.planner import DEVICES, CostModel, Problem, estimate_cost
+from megatron_dhp.planner import DEVICES, Problem, SizeTable, match_device
+from megatron_dhp.planner.builder import (
+    NO_BUDGET,
+    TokenBudget,
+    budget_for_longest,
+    build_problem,
+    choose_budget,
+    degree_of_longest,
+)
 from megatron_dhp.planner.checks import LARGEST_COUNT
-from megatron_dhp.planner.models import PRESETS, Model, load_model
+from megatron_dhp.planner.models import TOKENS_PER_FRAME, Model, frame_patches, load_model, vision_shape
 from megatron_dhp.planner.profile import Profile
-from megatron_dhp.tools.simulate.cluster import Cluster, build_problem, longest_like, with_links
-from megatron_dhp.tools.simulate.lengths import Lengths, Sampling, limit_lengths, load_lengths
+from megatron_dhp.tools.simulate.cluster import Cluster
+from megatron_dhp.tools.simulate.lengths import Lengths, Sampling, limit_lengths, load_lengths, longest_like
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Scenario:
+    """A job to simulate: its model, its cluster, its samples, and the problem that training would pose."""
+
     model: Model
     cluster: Cluster
     problem: Problem
-    sources: list[np.ndarray]  # the sizes of each input
+    budget: TokenBudget
+    sizes: SizeTable
     batch_size: int
     notes: list[str]
+    hosts: tuple[str, ...]  # those that can train the model
+    refusal: str  # why there are none
+    training_profile: str | None  # the profile's path, if it was measured on this very layout
 
-    @property
-    def sizes(self) -> np.ndarray:
-        return np.concatenate(self.sources)
-
-    def draw_steps(self, count: int, seed: int) -> list[np.ndarray]:
-        """Samples are drawn with replacement, so each input's share follows its number of samples."""
-        sizes = self.sizes
-        return list(sizes[np.random.default_rng(seed).integers(len(sizes), size=(count, self.batch_size))])
+    def draw_steps(self, count: int, seed: int) -> list[SizeTable]:
+        """Random steps. Samples are drawn with replacement, so each input's share follows its number of samples."""
+        draws = np.random.default_rng(seed).integers(len(self.sizes), size=(count, self.batch_size))
+        return [self.sizes[samples] for samples in draws]
 
 
 def count(text: str) -> int:
@@ -58,7 +69,7 @@ def add_scenario_arguments(parser: argparse.ArgumentParser) -> None:
     model(
         "--model",
         default="qwen3-vl-8b",
-        help=f"a config.json, its folder, or {', '.join(PRESETS)} (default: %(default)s)",
+        help=f"a config.json, its folder, or {', '.join(registry.presets())} (default: %(default)s)",
     )
     model("--recompute", action="store_true", help="recompute whole layers, in the encoder too")
     model("--freeze-encoder", action="store_true", help="do not train the vision encoder")
@@ -79,6 +90,11 @@ def add_scenario_arguments(parser: argparse.ArgumentParser) -> None:
     job("--pp", "--pipeline-model-parallel-size", type=count, default=1, metavar="N", help="pipeline stages")
     job("--ep", "--expert-model-parallel-size", type=count, default=1, metavar="N", help="expert parallelism")
     job("--virtual-stages", type=count, default=1, metavar="N", help="model chunks on each pipeline stage")
+    job(
+        "--overlap-grad-reduce",
+        action="store_true",
+        help="as in training: all ranks run the first and last micro-batch",
+    )
 
     table = parser.add_argument_group("tables", "--video-fps, --video-max-frames and --long-samples apply too.")
     table.add_argument("--tokens-per-frame", type=count, metavar="N", help="(default: by width and height, else 256)")
@@ -95,36 +111,67 @@ def load_scenario(arguments: argparse.Namespace) -> Scenario:
         pipeline_stages=arguments.pp,
         virtual_stages=arguments.virtual_stages,
         expert_parallel=arguments.ep,
+        overlaps_data_parallel=arguments.overlap_grad_reduce,
     )
-    cost = _measured_cost(arguments.profile, model) if arguments.profile else estimate_cost(model.shape, cluster.device)
-    cost = with_links(cost, arguments.within_node, arguments.between_nodes)
-    problem = build_problem(model, cluster, arguments.max_tokens_per_rank, cost)
-    sampling = Sampling(
-        data=DataSettings.from_arguments(arguments),
-        tokens_per_frame=arguments.tokens_per_frame,
-        source_fps=arguments.source_fps,
-    )
-    inputs = [_limited(load_lengths(path, model, sampling), problem, arguments) for path in arguments.data]
+    parallelism, memory = cluster.parallelism(model.shape), cluster.memory(model)
+    profile = _profile(arguments.profile, model) if arguments.profile else None
+    # Measured memory holds only for the layout and the device that it was measured on.
+    own_profile = profile if profile and _was_measured_on(profile, cluster, model) else None
+    if memory and own_profile:
+        memory = memory._replace(capacity_bytes=own_profile.memory.get("capacity_bytes", memory.capacity_bytes))
+    budget = choose_budget(model.shape, given=arguments.max_tokens_per_rank, memory=memory, profile=own_profile)
+
+    inputs = [_lengths(path, model, arguments) for path in arguments.data]
+    problem = build_problem(model.shape, parallelism, cluster.device, budget, profile)
+    if budget is NO_BUDGET:
+        sizes = SizeTable.joined([each.sizes for each in inputs])
+        budget = budget_for_longest(problem, [sizes[problem.loads_alone(sizes, degree_of_longest(problem)).argmax()]])
+        problem = build_problem(model.shape, parallelism, cluster.device, budget, profile)
+    pool = f"{problem.ranks} ranks at {problem.max_tokens_per_rank:,} tokens a rank"
+    inputs = [limit_lengths(each, longest_like(problem, each.sizes), arguments.long_samples, pool) for each in inputs]
+
+    sizes = SizeTable.joined([each.sizes for each in inputs])
     notes = [f"{path}: {note}" for path, each in zip(arguments.data, inputs, strict=True) for note in each.notes]
-    if model.shape.vision is None and any(each.sizes[:, 1].any() for each in inputs):
+    if model.encoder is None and sizes.vision_tokens.any():
         notes.append(f"{model.name} has no vision encoder, so vision tokens cost no more than text")
-    return Scenario(model, cluster, problem, [each.sizes for each in inputs], arguments.global_batch_size, notes)
+    hosts, refusal = _hosts(model)
+    return Scenario(
+        model=model,
+        cluster=cluster,
+        problem=_with_links(problem, arguments.within_node, arguments.between_nodes),
+        budget=budget,
+        sizes=sizes,
+        batch_size=arguments.global_batch_size,
+        notes=notes,
+        hosts=hosts,
+        refusal=refusal,
+        training_profile=arguments.profile if own_profile else None,
+    )
 
 
 def _model(arguments: argparse.Namespace) -> Model:
     model = load_model(arguments.model)
-    if arguments.ep > 1 and not model.shape.moe_top_k:
+    if arguments.ep > 1 and not model.experts:
         raise DHPError(f"--ep is {arguments.ep}, but {model.name} has no experts; drop it")
-    if vision := model.shape.vision:
-        vision = dataclasses.replace(vision, trainable=not arguments.freeze_encoder, recompute=arguments.recompute)
-        if arguments.tokens_per_frame and not model.encoding.tile_tokens:
-            patches = arguments.tokens_per_frame * model.encoding.frames_per_span * model.encoding.patches_per_token
-            vision = dataclasses.replace(vision, patches_per_frame=patches)
+    vision = model.encoder and vision_shape(
+        model.encoder,
+        frame_patches(model.encoder, arguments.tokens_per_frame or TOKENS_PER_FRAME),
+        trainable=not arguments.freeze_encoder,
+        recompute=arguments.recompute,
+    )
     shape = dataclasses.replace(model.shape, tensor_parallel=arguments.tp, recompute=arguments.recompute, vision=vision)
     return dataclasses.replace(model, shape=shape)
 
 
-def _measured_cost(path: str, model: Model) -> CostModel:
+def _hosts(model: Model) -> tuple[tuple[str, ...], str]:
+    """The hosts that can train the model, or the reason why none can."""
+    try:
+        return registry.hosts_of(model.checkpoint), ""
+    except DHPError as error:
+        return (), str(error)
+
+
+def _profile(path: str, model: Model) -> Profile:
     profile = Profile.load(path)
     for name in ("layers", "hidden", "heads", "kv_heads", "tensor_parallel", "recompute"):
         if (measured := getattr(profile.shape, name)) != (wanted := getattr(model.shape, name)):
@@ -132,13 +179,34 @@ def _measured_cost(path: str, model: Model) -> CostModel:
                 f"{path} was measured with {name} = {measured}, and this simulation has {wanted}; "
                 "match --model, --tp and --recompute to it"
             )
-    return profile.cost
+    return profile
 
 
-def _limited(lengths: Lengths, problem: Problem, arguments: argparse.Namespace) -> Lengths:
-    if most := arguments.max_tokens:
-        lengths = limit_lengths(
-            lengths, np.full(len(lengths.sizes), most), arguments.long_samples, f"--max-tokens {most}"
-        )
-    pool = f"{problem.ranks} ranks at {problem.max_tokens_per_rank:,} tokens a rank"
-    return limit_lengths(lengths, longest_like(problem, lengths.sizes), arguments.long_samples, pool)
+def _was_measured_on(profile: Profile, cluster: Cluster, model: Model) -> bool:
+    layout = {
+        "pool_ranks": cluster.pool_size(model.shape),
+        "pipeline_model_parallel_size": cluster.pipeline_stages,
+        "virtual_pipeline_model_parallel_size": cluster.virtual_stages,
+        "expert_model_parallel_size": cluster.expert_parallel,
+    }
+    same_layout = all((profile.layout.get(key) or 1) == size for key, size in layout.items())
+    return same_layout and match_device(profile.device) == (cluster.device, True)
+
+
+def _lengths(path: str, model: Model, arguments: argparse.Namespace) -> Lengths:
+    sampling = Sampling(
+        data=DataSettings.from_arguments(arguments),
+        tokens_per_frame=arguments.tokens_per_frame,
+        source_fps=arguments.source_fps,
+    )
+    lengths = load_lengths(path, model, sampling)
+    if not (most := arguments.max_tokens):
+        return lengths
+    return limit_lengths(lengths, np.full(len(lengths.sizes), most), arguments.long_samples, f"--max-tokens {most}")
+
+
+def _with_links(problem: Problem, within_node: float | None, between_nodes: float | None) -> Problem:
+    """The problem with these link speeds, in GB/s, where they are given."""
+    speeds = {"bytes_per_second_within_node": within_node, "bytes_per_second_between_nodes": between_nodes}
+    cost = dataclasses.replace(problem.cost, **{name: speed * 1e9 for name, speed in speeds.items() if speed})
+    return dataclasses.replace(problem, cost=cost)

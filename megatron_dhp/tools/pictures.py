@@ -4,14 +4,19 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from megatron_dhp.errors import DHPError
 from megatron_dhp.files import FilePath, atomic_write
-from megatron_dhp.planner import Plan, Problem, group_seconds, step_seconds
+from megatron_dhp.planner import Plan, Problem, SizeTable, group_seconds, step_seconds
 from megatron_dhp.planner.timing import Span, idle_share, overhead_share, timeline, work_seconds
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_Colour = tuple[float, float, float, float]
 
 NEEDS_MATPLOTLIB = "drawing needs matplotlib; pip install 'megatron-dhp[report]'"
 _FORMATS = (".png", ".svg", ".pdf")
@@ -33,12 +38,15 @@ def draw(
     path: FilePath,
     title: str,
     problem: Problem,
-    sizes: np.ndarray,
+    sizes: SizeTable,
     plans: Mapping[str, Plan],
-    lengths: np.ndarray,
+    lengths: SizeTable,
     history: Sequence[tuple[int, float, float]] = (),
 ) -> None:
-    """`plans` are for the one step of `sizes`, by their captions. `history` is (step, measured, predicted seconds)."""
+    """Draws `plans` for the step of `sizes` side by side, under their captions, above the data's `lengths`.
+
+    `history` has (step, measured seconds, predicted seconds) for each step of a run.
+    """
     check_picture_path(path)
     from matplotlib import colormaps
     from matplotlib.figure import Figure
@@ -76,7 +84,7 @@ def _class_name(rung: int) -> str:
     return ("1 rank", "2 ranks")[rung] if rung < 2 else f"{2 ** (rung - 1) + 1} to {2**rung} ranks"
 
 
-def _blocks(problem: Problem, sizes: np.ndarray, plan: Plan) -> list[Span]:
+def _blocks(problem: Problem, sizes: SizeTable, plan: Plan) -> list[Span]:
     """The first stage's passes. Without a pipeline a backward pass follows its forward at once, and they are joined."""
     spans = [span for span in timeline(problem, sizes, plan) if span.stage == 0]
     if problem.pipeline_stages > 1:
@@ -86,7 +94,7 @@ def _blocks(problem: Problem, sizes: np.ndarray, plan: Plan) -> list[Span]:
 
 
 def _draw_step(
-    axes: Any, problem: Problem, sizes: np.ndarray, plan: Plan, seconds: float, colours: Mapping[int, Any]
+    axes: "Axes", problem: Problem, sizes: SizeTable, plan: Plan, seconds: float, colours: Mapping[int, _Colour]
 ) -> None:
     from matplotlib.collections import PolyCollection
     from matplotlib.ticker import MaxNLocator, MultipleLocator
@@ -114,10 +122,10 @@ def _draw_step(
     axes.yaxis.set_major_locator(MultipleLocator(node) if by_node else MaxNLocator(integer=True, min_n_ticks=1))
 
 
-def _draw_lengths(axes: Any, problem: Problem, lengths: np.ndarray) -> None:
+def _draw_lengths(axes: "Axes", problem: Problem, lengths: SizeTable) -> None:
     from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter
 
-    tokens = lengths[:, 0]
+    tokens = lengths.tokens
     low = np.floor(np.log2(tokens.min()))
     high = max(np.ceil(np.log2(tokens.max())), low + 1)
     edges = 2 ** np.linspace(low, high, int(high - low) * max(1, int(12 / (high - low))) + 1)
@@ -135,7 +143,7 @@ def _draw_lengths(axes: Any, problem: Problem, lengths: np.ndarray) -> None:
     axes.legend(frameon=False)
 
 
-def _draw_history(axes: Any, history: Sequence[tuple[int, float, float]]) -> None:
+def _draw_history(axes: "Axes", history: Sequence[tuple[int, float, float]]) -> None:
     from matplotlib.ticker import MaxNLocator
 
     steps, measured, predicted = zip(*history, strict=True)

@@ -11,7 +11,7 @@ import numpy as np
 from megatron_dhp.errors import DHPError
 from megatron_dhp.planner import Plan, Problem, check_plan
 from megatron_dhp.planner.checks import finite_number, whole_number
-from megatron_dhp.planner.sizes import size_array
+from megatron_dhp.planner.sizes import SizeTable
 
 FORMAT_VERSION = 1
 _TIMES = ("seconds", "schedule_seconds", "predicted_seconds", "plan_wait_seconds", "data_wait_seconds")
@@ -19,11 +19,13 @@ _KEYS = ("step", "micro_batches", "sizes", "problem", "solver", *_TIMES)
 
 
 @dataclass(frozen=True)
-class Run:
+class LoggedRun:
+    """The figures of every step of a log, and the plan of one."""
+
     path: Path
     steps: list[int]
     times: dict[str, np.ndarray]  # by the log's keys, with a value for each step
-    sizes: list[np.ndarray]
+    sizes: list[SizeTable]
     cut_short: bool  # its last line is incomplete, as while the job runs or after a crash
     shown: int  # the place in `steps` of the step whose plan was kept
     plan: Plan
@@ -31,8 +33,8 @@ class Run:
     solver: str
 
 
-def read_run(source: str, step: int | None = None) -> Run:
-    """`source` is a log, or a folder with steps.jsonl. Keeps the plan of `step`, or of the last."""
+def read_run(source: str, step: int | None = None) -> LoggedRun:
+    """Reads a log, or the steps.jsonl of a folder. Keeps the plan of `step`, or of the last."""
     path = Path(source).expanduser()
     path = path / "steps.jsonl" if path.is_dir() else path
     steps: list[int] = []
@@ -45,7 +47,7 @@ def read_run(source: str, step: int | None = None) -> Run:
             _check_keys(entry)
             steps.append(whole_number("step", entry["step"], least=0))
             times.append([finite_number(key, entry[key]) for key in _TIMES])
-            sizes.append(size_array(entry["sizes"]))
+            sizes.append(SizeTable.checked(entry["sizes"]))
         except DHPError as error:
             raise DHPError(f"{path}:{number}: {error}") from None
         if step in (None, steps[-1]):
@@ -61,7 +63,7 @@ def read_run(source: str, step: int | None = None) -> Run:
     except DHPError as error:
         raise DHPError(f"{path}:{number}: {error}") from None
     columns = dict(zip(_TIMES, np.array(times).T, strict=True))
-    return Run(path, steps, columns, sizes, cut_short, shown, plan, problem, str(entry["solver"]))
+    return LoggedRun(path, steps, columns, sizes, cut_short, shown, plan, problem, str(entry["solver"]))
 
 
 def _entries(path: Path) -> Iterator[tuple[int, Any]]:

@@ -7,24 +7,31 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from types import ModuleType
+from typing import Protocol, TypeAlias
 
 import numpy as np
 
 from megatron_dhp.errors import DHPError
 from megatron_dhp.planner import Group, Plan, Problem, bound_seconds, check_fit, check_plan, solve, step_seconds
+from megatron_dhp.planner.memory import patch_charges
 from megatron_dhp.planner.paper import Split, solve_paper
+from megatron_dhp.planner.sizes import SizeTable
 from megatron_dhp.planner.timing import idle_share, overhead_share
 
-Planner: TypeAlias = Callable[[np.ndarray], Plan]
-Setting: TypeAlias = dict[str, Any]
+Planner: TypeAlias = Callable[[SizeTable], Plan]
+Setting: TypeAlias = dict[str, float | None]
 
 _PAPER_SPLITS = (*(Split(extra=extra) for extra in (0, 1, 3)), *(Split(fill=fill) for fill in (1.0, 0.9, 0.75)))
 
 
+class _Scheduler(Protocol):
+    def get_groups_and_subsamples(self, lengths: list[tuple[int, int]], /) -> list[list[list[int]]]: ...
+
+
 @dataclass(frozen=True)
-class Result:
-    """Means over the steps."""
+class Contender:
+    """A planner at its best setting, with its plans and its means over the steps."""
 
     setting: Setting
     plans: list[Plan]
@@ -33,13 +40,22 @@ class Result:
     overhead_share: float
     solve_ms: float  # measured, in CPU time
 
+    def layout(self) -> str:
+        """Its static layout in words; empty if it has none."""
+        degree, a2a = self.setting.get("degree"), self.setting.get("a2a")
+        if not degree or not a2a:
+            return ""
+        if a2a == 1:
+            return "no CP" if degree == 1 else f"CP {degree}, ring"
+        return f"CP {degree}, a2a" if a2a == degree else f"CP {degree}, a2a {a2a} x ring {degree // a2a}"
 
-def run_default(problem: Problem, steps: Sequence[np.ndarray]) -> Result:
+
+def run_default(problem: Problem, steps: Sequence[SizeTable]) -> Contender:
     solve(problem, steps[0][:1])  # loads the search, outside the timing
     return _required(_tuned(problem, steps, [({}, partial(solve, problem))]))
 
 
-def run_static(problem: Problem, steps: Sequence[np.ndarray], must_fit: np.ndarray | None = None) -> Result:
+def run_static(problem: Problem, steps: Sequence[SizeTable], must_fit: SizeTable | None = None) -> Contender:
     """Our static solver, with one degree and a2a size for the run. They must hold all of `must_fit` too."""
     layouts = [
         ({"degree": degree, "a2a": a2a}, dataclasses.replace(problem, static_degree=degree, fixed_a2a=a2a))
@@ -48,8 +64,8 @@ def run_static(problem: Problem, steps: Sequence[np.ndarray], must_fit: np.ndarr
     return _required(_tuned(problem, steps, [(s, partial(solve, fixed, solver="static")) for s, fixed in layouts]))
 
 
-def run_paper(problem: Problem, steps: Sequence[np.ndarray]) -> Result:
-    def plan(reduced: Problem, split: Split, sizes: np.ndarray) -> Plan:
+def run_paper(problem: Problem, steps: Sequence[SizeTable]) -> Contender:
+    def plan(reduced: Problem, split: Split, sizes: SizeTable) -> Plan:
         check_fit(reduced, sizes)
         return solve_paper(reduced, sizes, [split])
 
@@ -61,10 +77,11 @@ def run_paper(problem: Problem, steps: Sequence[np.ndarray]) -> Result:
     return _required(_tuned(problem, steps, candidates))
 
 
-def megatron_schedulers() -> Any | None:
+def megatron_schedulers() -> ModuleType | None:
     """Megatron's module of schedulers; None if it cannot be imported or is too old to have dynamic CP."""
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             from megatron.core.datasets import data_schedule
     except (ImportError, OSError, RuntimeError):
         return None
@@ -72,12 +89,12 @@ def megatron_schedulers() -> Any | None:
 
 
 def run_megatron_static(
-    problem: Problem, steps: Sequence[np.ndarray], must_fit: np.ndarray | None = None, *, ring_only: bool = False
-) -> Result | None:
+    problem: Problem, steps: Sequence[SizeTable], must_fit: SizeTable | None = None, *, ring_only: bool = False
+) -> Contender | None:
     if (module := megatron_schedulers()) is None:
         return None
 
-    def plan(budget: int, degree: int, a2a: int, sizes: np.ndarray) -> Plan:
+    def plan(budget: int, degree: int, a2a: int, sizes: SizeTable) -> Plan:
         scheduler = module.DpBalancedScheduler(
             budget, degree, problem.ranks // degree, _wave(problem), pad_sequences=True
         )
@@ -92,11 +109,11 @@ def run_megatron_static(
     return _tuned(problem, steps, candidates)
 
 
-def run_megatron_dynamic(problem: Problem, steps: Sequence[np.ndarray], *, tune: bool = True) -> Result | None:
+def run_megatron_dynamic(problem: Problem, steps: Sequence[SizeTable], *, tune: bool = True) -> Contender | None:
     if (module := megatron_schedulers()) is None:
         return None
 
-    def plan(budget: int, smallest: int, sizes: np.ndarray) -> Plan:
+    def plan(budget: int, smallest: int, sizes: SizeTable) -> Plan:
         scheduler = module.DefaultDynamicCPScheduler(
             budget, problem.ranks, 1, _wave(problem), pad_sequences=True, min_cp_size=smallest
         )
@@ -114,9 +131,9 @@ def _wave(problem: Problem) -> int | None:
     return problem.micro_batch_multiple if problem.micro_batch_multiple > 1 else None
 
 
-def _megatron_plan(problem: Problem, scheduler: Any, sizes: np.ndarray, a2a: int) -> Plan:
+def _megatron_plan(problem: Problem, scheduler: _Scheduler, sizes: SizeTable, a2a: int) -> Plan:
     # Its schedulers know lengths alone, so the patches' memory goes in as tokens.
-    lengths = sizes[:, 0] + np.ceil(problem.cost.tokens_per_patch * sizes[:, 2]).astype(np.int64)
+    lengths = sizes.tokens + patch_charges(sizes, problem.cost.tokens_per_patch)
     try:
         schedule = scheduler.get_groups_and_subsamples(list(enumerate(lengths.tolist())))
     except (AssertionError, RuntimeError) as error:
@@ -132,12 +149,12 @@ def _megatron_plan(problem: Problem, scheduler: Any, sizes: np.ndarray, a2a: int
 
 
 def _budgets(problem: Problem) -> list[Problem]:
-    """Planners that pack by memory often balance better with less of it."""
+    """The problem at its own budget and at smaller ones, with which packing by memory often balances better."""
     budgets = (problem.max_tokens_per_rank * quarters // 4 for quarters in (4, 3, 2))
     return [dataclasses.replace(problem, max_tokens_per_rank=b) for b in budgets if b >= problem.pack_multiple]
 
 
-def _static_layouts(problem: Problem, must_fit: np.ndarray | None) -> list[tuple[int, int]]:
+def _static_layouts(problem: Problem, must_fit: SizeTable | None) -> list[tuple[int, int]]:
     degrees = problem.degrees()
     layouts = []
     for degree in (degree for degree in degrees if problem.ranks % degree == 0 or degree == degrees[-1]):
@@ -151,8 +168,8 @@ def _static_layouts(problem: Problem, must_fit: np.ndarray | None) -> list[tuple
 
 
 def _tuned(
-    problem: Problem, steps: Sequence[np.ndarray], candidates: Iterable[tuple[Setting, Planner]]
-) -> Result | None:
+    problem: Problem, steps: Sequence[SizeTable], candidates: Iterable[tuple[Setting, Planner]]
+) -> Contender | None:
     """The fastest candidate that holds every step. One is dropped as soon as it can no longer win."""
     bounds = [bound_seconds(problem, sizes) for sizes in steps]
     best, best_seconds = None, math.inf
@@ -179,10 +196,10 @@ def _tuned(
         float(np.dot([share(problem, *pair) for pair in zip(steps, plans, strict=True)], seconds)) / (best_seconds or 1)
         for share in (idle_share, overhead_share)
     )
-    return Result(setting, plans, best_seconds / len(steps), idle, overhead, 1e3 * solving / len(steps))
+    return Contender(setting, plans, best_seconds / len(steps), idle, overhead, 1e3 * solving / len(steps))
 
 
-def _required(result: Result | None) -> Result:
+def _required(result: Contender | None) -> Contender:
     if result is None:
         raise DHPError("no setting holds these samples; raise the token budget of a rank")
     return result

@@ -1,1 +1,0 @@
-"""Pictures and summaries of plans and step logs."""
