@@ -23,7 +23,8 @@ def main(argv: Sequence[str]) -> int:
     from megatron_dhp.data.processors import load_processor, require_vision_extra
     from megatron_dhp.demo.tiny import write_tiny_model
 
-    require_vision_extra()
+    if not arguments.hf_model:
+        require_vision_extra()
     with tempfile.TemporaryDirectory() as folder:
         processor = load_processor(arguments.hf_model or write_tiny_model(folder), settings)
     most = arguments.max_tokens or (arguments.hf_model and processor.context_length)

@@ -3,10 +3,13 @@
 import math
 import re
 import reprlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from megatron_dhp.errors import DHPError
+
+Json: TypeAlias = "bool | int | float | str | Sequence[Json] | Mapping[str, Json] | None"
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".avif", ".jp2")
 
@@ -40,6 +43,7 @@ class Turn:
     role: str
     parts: list[str | Medium]
     extras: dict[str, Any] = field(default_factory=dict)  # for the chat template, as they are
+    supervised: bool = False
 
 
 @dataclass
@@ -47,6 +51,7 @@ class Conversation:
     turns: list[Turn]
     extras: dict[str, Any]
     unused: set[str]  # keys that look like instructions to us and are not followed, for the summary
+    document: str | None = None  # plain text in place of turns, which is supervised throughout
 
     @property
     def media(self) -> list[Medium]:
@@ -64,8 +69,16 @@ def read_conversation(record: Any) -> Conversation:
     if not isinstance(record, dict):
         raise DHPError(f"a sample must be a JSON object, not {reprlib.repr(record)}")
     messages = record.get("conversations") or record.get("messages")
+    if messages is None and isinstance(record.get("text"), str):
+        if any(record.get(kind + ending) for kind in (*_KINDS, "audio") for ending in ("", "s")):
+            raise DHPError('a sample of plain "text" has no place for media: write it as "messages"')
+        if not record["text"].strip():
+            raise DHPError('the "text" is empty, so there is nothing to learn from: remove the sample')
+        return Conversation([], {}, set(), record["text"])
     if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
-        raise DHPError(f'the sample needs a list of turns under "conversations" or "messages": {reprlib.repr(record)}')
+        raise DHPError(
+            f'the sample needs a list of turns under "conversations" or "messages", or a "text": {reprlib.repr(record)}'
+        )
     if record.get("conversations") and record.get("messages"):
         raise DHPError('the sample has both "conversations" and "messages": keep one')
     if record.get("audio") or record.get("audios"):
@@ -88,7 +101,10 @@ def read_conversation(record: Any) -> Conversation:
 
     turns = []
     for role, parts, message in zip(roles, _fill_slots(contents, listed), messages, strict=True):
-        turns.append(Turn(role, parts, {key: message[key] for key in _TEMPLATE_KEYS if message.get(key)}))
+        if role in ("system", "assistant") and any(isinstance(part, Medium) for part in parts):
+            raise DHPError(f"the {role} turn holds an image or a video: move it to a user's turn")
+        extras = {key: message[key] for key in _TEMPLATE_KEYS if message.get(key)}
+        turns.append(Turn(role, parts, extras, supervised=role == "assistant"))
         unused.update(key for key in _LOSS_KEYS if message.get(key) is not None)
     return Conversation(turns, {"tools": record["tools"]} if record.get("tools") else {}, unused)
 

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, islice
 
 import numpy as np
@@ -13,10 +13,9 @@ import torch
 from typing_extensions import Self
 
 from megatron_dhp.batch.sample import Sample
-from megatron_dhp.data.decoding import decode_views
 from megatron_dhp.data.index.cache import media_root, open_index
 from megatron_dhp.data.order import stream_order
-from megatron_dhp.data.processors import Processor
+from megatron_dhp.data.processors import Processor, VisionProcessor
 from megatron_dhp.data.selection import Selection, select
 from megatron_dhp.data.settings import DataSettings
 from megatron_dhp.data.source import Source
@@ -90,20 +89,22 @@ class Corpus:
         """
         selection, row = self._find(index)
         conversation, infos = selection.source.read(row)
-        root = selection.source.root
+        processor, root = self.processor, selection.source.root
         pixels: dict[int, np.ndarray] = {}
         first, asked = 0, set(map(int, frames))
-        for medium, info in zip(conversation.media, infos, strict=True):
-            views = self.processor.show(medium, info, selection.frame_cap(row)).views
-            own = {number: view for number, view in enumerate(views, first) if number in asked}
-            first += len(views)
-            if not own:
+        all_shown = processor.show(conversation, infos, selection.frame_cap(row))
+        for medium, info, shown in zip(conversation.media, infos, all_shown, strict=True):
+            own = {number: view for number, view in enumerate(shown.views, first) if number in asked}
+            first += len(shown.views)
+            if not own or not isinstance(processor, VisionProcessor):
                 continue
-            pixel_format = self.processor.video_format if medium.kind == "video" else self.processor.image_format
+            from megatron_dhp.data.media.reader import read_pictures  # needs the vision extra
+
             targets = [frames[number] for number in own] if isinstance(frames, Mapping) else None
+            read = partial(read_pictures, medium, root, info)
             try:
                 with self._single_threaded_in_worker():
-                    decoded = decode_views(medium, root, info, list(own.values()), pixel_format, targets)
+                    decoded = processor.pixel_format(shown.video).cut(list(own.values()), read, targets)
             except DHPError as error:
                 raise BrokenMediaError(f"{self.name(index)}: {error}") from None
             pixels.update(zip(own, decoded, strict=True))

@@ -16,12 +16,12 @@ from megatron_dhp.errors import DHPError
 MAX_RECORD_BYTES = 16 * 2**20
 MAX_NESTING = 32
 
-_STRING = rb'"(?:[^"\\]++|\\.)*+"'
-_NEXT_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|' + _STRING + rb")*+([\[\]{}])", re.DOTALL)
-_SPACE = re.compile(rb"(?:\s|\xef\xbb\xbf)*+")
-_SEPARATOR = re.compile(rb"(?:[\s,]|\xef\xbb\xbf)*+")
-_SCALAR = re.compile(_STRING + rb"|[^,\]\n]++", re.DOTALL)
-_LINE = re.compile(rb"[^\r\n]*+")
+_STRING = rb'"[^"\\]*(?:\\.[^"\\]*)*"'
+_NEXT_MARK = re.compile(_STRING + rb'|([\[\]{}"])', re.DOTALL)  # a whole string, a bracket, or a quote left open
+_SPACE = re.compile(rb"\s*(?:\xef\xbb\xbf\s*)*")
+_SEPARATOR = re.compile(rb"[\s,]*(?:\xef\xbb\xbf[\s,]*)*")
+_SCALAR = re.compile(_STRING + rb"|[^,\]\n]+", re.DOTALL)
+_LINE = re.compile(rb"[^\r\n]*")
 _OPENS_ALONE = re.compile(rb"\{[ \t]*[\r\n]")
 _BLOCK = 2**20
 
@@ -153,12 +153,15 @@ def _values(data: mmap.mmap, offset: int, is_array: bool) -> Iterator[tuple[int,
 
 
 def _value_end(data: bytes | mmap.mmap, start: int) -> int:
-    depth, offset = 0, start
-    while match := _NEXT_BRACKET.match(data, offset):
-        offset = match.end()
+    depth = 0
+    for match in _NEXT_MARK.finditer(data, start):
+        if match[1] is None:
+            continue
+        if match[1] == b'"':
+            break
         depth += 1 if match[1] in b"[{" else -1
         if depth > MAX_NESTING:
             raise _Malformed(f"the sample nests deeper than the limit of {MAX_NESTING} levels", start)
         if depth <= 0:
-            return offset
+            return match.end()
     raise _Malformed("not valid JSON (a quote or bracket in the sample never closes)", start)

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from megatron_dhp.data.index.pool import map_in_chunks, progress_bar
-from megatron_dhp.data.processors import Processor
+from megatron_dhp.data.processors import Processor, VisionProcessor
 from megatron_dhp.data.source import Source
 from megatron_dhp.errors import DHPError
 from megatron_dhp.files import atomic_write
@@ -56,8 +56,10 @@ def thin(
 
 def _search(source: Source, processor: Processor, limit: Limit, row: int) -> tuple[int, ...]:
     conversation, infos = source.read(row)
-    rate = processor.frame_rate
     cap, fitting, refused = 0, (0, 0, 0), tuple(source.index.sizes[row])
+    if not isinstance(processor, VisionProcessor):
+        return cap, *fitting, *refused
+    rate = processor.frame_rate
     low, high = rate.fewest, max((rate.count(info) for info in infos), default=0)
     while low < high:
         middle = (low + high) // 2

@@ -93,7 +93,7 @@ def test_every_bad_sample_is_named_with_its_line(tmp_path, qwen):
         ('{"image": "a.png", "image": "b.png"}', "given twice"),
         ('{"id": ' + "[" * 10**5, "nests deeper"),
         (json.dumps(llava("x" * MAX_RECORD_BYTES)), "over the limit of 16 MiB"),
-        ({"text": "Hi"}, "needs a list of turns"),
+        ({"question": "Hi"}, "needs a list of turns"),
         ({"messages": [user]}, "no assistant turn"),
         ({"messages": [{**user, "role": "robot"}, answer]}, "role 'robot'"),
         ({"messages": [user, {**user, "role": "system"}, answer]}, "only the first"),

@@ -178,7 +178,6 @@ def test_a_clip_of_one_frame_fills_a_pair(tmp_path, qwen):
         (lambda folder: (folder / "config.json").unlink(), "no config.json"),
         (lambda folder: (folder / "config.json").write_text("{"), "config.json"),
         (lambda folder: (folder / "tokenizer.json").unlink(), "no tokenizer.json"),
-        (lambda folder: (folder / "chat_template.jinja").unlink(), "no chat template"),
         (lambda folder: (folder / "chat_template.jinja").write_text("{% if %}"), "chat template"),
         (lambda folder: (folder / "chat_template.jinja").write_text("{{ messages }}"), "chat template"),
         (lambda folder: (folder / "preprocessor_config.json").unlink(), "no preprocessor_config.json"),

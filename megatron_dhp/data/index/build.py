@@ -18,7 +18,7 @@ from megatron_dhp.data.index.store import COLUMNS, SizeIndex, write_index
 from megatron_dhp.data.manifest import Record, parse_record, record_digest, record_name, scan_records
 from megatron_dhp.data.media.files import file_stamp
 from megatron_dhp.data.media.info import MediaInfo
-from megatron_dhp.data.processors import Processor
+from megatron_dhp.data.processors import Processor, VisionProcessor
 from megatron_dhp.errors import DHPError
 
 _UNSURE = -2  # a stamp that no file has
@@ -51,6 +51,7 @@ class Sizer:
         details: dict[str, Any] = {}
         try:
             conversation = read_conversation(parse_record(record.text))
+            self._processor.check_media(conversation)
             media = conversation.media
             if media:
                 details["files"] = files
@@ -70,10 +71,13 @@ class Sizer:
 
     def _notes(self, conversation: Conversation, infos: list[MediaInfo]) -> list[str]:
         """What the user should know of a sample that is not bad. Each completes "12 samples ..."."""
-        rate, unused = self._processor.frame_rate, set(conversation.unused)
+        unused = set(conversation.unused)
         if any(medium.fps not in (None, info.fps) for medium, info in zip(conversation.media, infos, strict=True)):
             unused.add("fps")
         notes = [f"with the key {key[:40]!r}, which is not used" for key in sorted(unused)]
+        if not isinstance(self._processor, VisionProcessor):
+            return notes
+        rate = self._processor.frame_rate
         if any(rate.wanted(info) > rate.most for info in infos):
             notes.append(f"with a video held to {rate.most} frames (--video-max-frames), spread over all of it")
         if any(info.ends_early for info in infos):

@@ -36,7 +36,7 @@ def open_index(
         raise DHPError(f"the manifest {manifest} is not a file that can be read: give a JSON or JSONL file")
     root, path = media_root(manifest, settings), Path(os.path.abspath(manifest))
     # Another version of a decoder may read a file that this one cannot.
-    decoders = [importlib.import_module(name).__version__ for name in ("av", "PIL")]
+    decoders = [importlib.import_module(name).__version__ for name in ("av", "PIL") if processor.markers]
     header = {"processor": processor.digest, "manifest": file_stamp(manifest), "decoders": decoders}
     prefix = hashlib.sha256(os.fsencode(f"{path}\0{root}\0{VERSION}")).hexdigest()[:16]
     name = f"{prefix}-{processor.digest[:16]}.index"

@@ -1,125 +1,104 @@
-"""What the families share: choosing how many frames, and weaving media into the tokens of a conversation."""
+"""The processor of text, which every family's extends: a conversation in, a sample or its size out."""
 
 import hashlib
 import json
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from functools import cached_property
+from types import MappingProxyType
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from typing_extensions import Self
 
 from megatron_dhp.batch.sample import Frame, Sample
-from megatron_dhp.data.conversation import Conversation, Medium
+from megatron_dhp.data.conversation import Conversation, Json
 from megatron_dhp.data.media.info import MediaInfo
-from megatron_dhp.data.processors.chat import Chat, any_of
-from megatron_dhp.data.processors.checkpoint import Checkpoint
-from megatron_dhp.data.processors.pixels import PixelFormat
+from megatron_dhp.data.processors.pixels import Shown
+from megatron_dhp.data.processors.template import ChatTemplate, find_template
+from megatron_dhp.data.processors.tokenizer import Tokenizer, any_of
 from megatron_dhp.data.settings import DataSettings, flag
 from megatron_dhp.errors import DHPError
+from megatron_dhp.hf_checkpoint import Checkpoint
+from megatron_dhp.planner.sizes import SampleSize
+
+if TYPE_CHECKING:
+    from transformers import TokenizersBackend
 
 
-class View(NamedTuple):
-    """How to make the pixels of one `Frame`: resize these pictures to the canvas, and cut out a window."""
+class Processor:
+    """Describes samples from their text and what the index knows of their media, which it never opens. It pickles.
 
-    pictures: tuple[int, ...]
-    canvas: tuple[int, int]
-    size: tuple[int, int]
-    tokens: int
-    patches: int
-    corner: tuple[int, int] = (0, 0)
-
-
-class Shown(NamedTuple):
-    """One medium as the model sees it. In `text`, one feature token stands for all the tokens of each view."""
-
-    text: str
-    views: list[View]
-
-
-def bounds(settings: DataSettings, name: str, low: int, high: int) -> tuple[int, int]:
-    """A pair of limits such as image_{}_pixels: the user's, else the checkpoint's, which give way to the user's."""
-    low_name, high_name = name.format("min"), name.format("max")
-    given_low, given_high = getattr(settings, low_name), getattr(settings, high_name)
-    if given_low and given_high and given_low > given_high:
-        raise DHPError(f"{flag(low_name)} {given_low} is above {flag(high_name)} {given_high}: lower it")
-    return given_low or min(low, given_high or low), given_high or max(high, given_low or high)
-
-
-@dataclass(frozen=True)
-class FrameRate:
-    fps: float
-    fewest: int
-    most: int
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any], settings: DataSettings, fewest: int) -> Self:
-        fewest, most = config.get("min_frames") or fewest, config.get("max_frames") or 768
-        if config.get("num_frames") and settings.video_fps is None:
-            fewest = most = config["num_frames"]
-        fps = float(settings.video_fps or config.get("fps") or 2)
-        return cls(fps, *bounds(settings, "video_{}_frames", fewest, most))
-
-    def wanted(self, info: MediaInfo) -> int:
-        """Frames at the full rate. Those saved at an unknown rate are taken to be sampled already."""
-        return info.pictures if info.fps is None else min(info.pictures, int(info.pictures / info.fps * self.fps))
-
-    def count(self, info: MediaInfo) -> int:
-        return min(max(self.wanted(info), self.fewest), self.most, info.pictures)
-
-
-class Processor(ABC):
-    """Needs no media to describe a sample, only what the index knows of them. It can be pickled."""
+    A family that sees images extends `VisionProcessor`.
+    """
 
     family: str
-    image_format: PixelFormat
-    video_format: PixelFormat
-    _fewest_frames: int  # unless the checkpoint or the user says otherwise
-    _markers: dict[str, str]  # what the chat template writes for an image and for a video
-    _feature_tokens: tuple[str, ...]
-    _geometry: tuple[Any, ...]  # whatever else decides tokens and pixels
+    sampling_settings: tuple[str, ...] = ()  # the image_* and video_* fields of DataSettings that it follows
+    markers: Mapping[str, str] = MappingProxyType({})  # what the chat template writes for each kind of medium
+    media_tokens: tuple[str, ...] = ()  # those that frame a picture or stand for it
+    feature_tokens: tuple[str, ...] = ()  # those of them that the encoder's features replace
 
-    def __init__(self, checkpoint: Checkpoint, settings: DataSettings, media_tokens: Sequence[str]) -> None:
-        self.chat = Chat(checkpoint, media_tokens)
-        self.frame_rate = FrameRate.from_config(checkpoint.videos, settings, self._fewest_frames)
-        self.context_length: int | None = checkpoint.config.get("text_config", {}).get("max_position_embeddings")
+    def __init__(self, checkpoint: Checkpoint, settings: DataSettings) -> None:
+        for name in (field.name for field in fields(settings) if field.name.startswith(("image_", "video_"))):
+            if name not in self.sampling_settings and (value := getattr(settings, name)) is not None:
+                raise DHPError(f"{flag(name)} {value} means nothing to a {checkpoint.model_type} model: remove it")
+        self.name = checkpoint.name
+        self.context_length = _context_length(checkpoint)
+        self._tokenizer = Tokenizer(checkpoint)
+        if missing := sorted(set(self.media_tokens) - self._tokenizer.added.keys()):
+            raise DHPError(f"the tokenizer of {self.name} lacks {', '.join(missing)}: use the model's own")
+        self._media_tokens, self._markers = any_of(self.media_tokens), any_of(self.markers.values())
+        plain_markers = [marker for marker in self.markers.values() if not self._media_tokens.search(marker)]
+        self._tokenizer.reserve([*self.media_tokens, *plain_markers])
+        self._template_source = find_template(checkpoint, of_processor=bool(self.markers))
+        self._template = None
+        if self._template_source is not None:
+            parts = {kind: self.template_part(kind) for kind in self.markers}
+            try:
+                self._template = ChatTemplate(self._template_source, self._tokenizer, parts)
+            except DHPError as error:
+                raise DHPError(f"{self.name}: {error}; use the model's own template") from None
 
     @property
-    def tokenizer(self) -> Any:
-        return self.chat.tokenizer
+    def tokenizer(self) -> "TokenizersBackend":
+        return self._tokenizer.transformers
 
-    @property
+    @cached_property
     def digest(self) -> str:
         """Changes with anything that changes a sample. Checkpoints record it, so it holds values and no names."""
-        settings = [astuple(part) for part in (self.frame_rate, self.image_format, self.video_format)]
-        parts = [self.family, self.chat.digest, settings, self._geometry]
-        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+        text = _digest([self._template_source, *self._tokenizer.meaning()])
+        return _digest([self.family, text, *self.media_settings()])
 
-    @abstractmethod
-    def normalize(self, pixels: torch.Tensor, dtype: torch.dtype, video: bool | None = None) -> torch.Tensor:
-        """uint8 [n, pictures, height, width, 3] to the vision tower's `pixel_values`. `video` is `Frame.video`."""
-
-    def show(self, medium: Medium, info: MediaInfo, frame_cap: int | None = None) -> Shown:
-        if medium.kind == "image":
-            return self._show_image(info)
-        count = self.frame_rate.count(info)
-        return self._show_video(info, min(count, frame_cap or count))
+    def check_media(self, conversation: Conversation) -> None:
+        """Refuses media that the model cannot take, before any file is opened."""
+        for medium in conversation.media:
+            if medium.kind not in self.markers:
+                raise DHPError(f"{self.name} takes no {medium.kind}s: remove the {medium.kind}, or use another model")
 
     def measure(
         self, conversation: Conversation, infos: Sequence[MediaInfo], frame_cap: int | None = None
-    ) -> tuple[int, int, int]:
-        """Tokens, vision tokens and patches."""
-        tokens, _, views = self._weave(conversation, infos, frame_cap)
-        vision = sum(view.tokens for view, _ in views)
-        return len(tokens) - len(views) + vision, vision, sum(view.patches for view, _ in views)
+    ) -> SampleSize:
+        """The size of the sample that `describe` gives, at less cost."""
+        shown = self.show(conversation, infos, frame_cap)
+        leading, stretches = self._text(conversation, shown)
+        views = [view for one in shown for view in one.views]
+        vision = sum(view.tokens for view in views)
+        tokens = len(leading) + self._tokenizer.count(stretches) - len(views) + vision
+        if tokens < 2:
+            raise DHPError("the sample is a single token, so nothing predicts it: add text")
+        return SampleSize(tokens, vision, sum(view.patches for view in views))
 
     def describe(
         self, name: str, conversation: Conversation, infos: Sequence[MediaInfo], frame_cap: int | None = None
     ) -> Sample:
-        tokens, supervised, views = self._weave(conversation, infos, frame_cap)
-        places = np.flatnonzero(np.isin(tokens, [self.chat.token_id(token) for token in self._feature_tokens]))
+        """The whole sample but for its pixels. `frame_cap` is the most frames that a video may have."""
+        shown = self.show(conversation, infos, frame_cap)
+        leading, stretches = self._text(conversation, shown)
+        tokens, supervised = self._tokenizer.encode(stretches)
+        tokens, supervised = np.insert(tokens, 0, leading), np.pad(supervised, (len(leading), 0))
+        supervised[0] = False  # nothing predicts it
+        views = [(view, one.video) for one in shown for view in one.views]
+        places = np.flatnonzero(np.isin(tokens, [self._tokenizer.added[token] for token in self.feature_tokens]))
         repeats = np.ones(len(tokens), np.int64)
         repeats[places] = [view.tokens for view, _ in views]
         starts = (repeats.cumsum() - repeats)[places].tolist()
@@ -127,34 +106,71 @@ class Processor(ABC):
             Frame(start, view.tokens, view.patches, (len(view.pictures), *view.size), video)
             for start, (view, video) in zip(starts, views, strict=True)
         )
-        ids = np.array(tokens, np.int64).repeat(repeats)
-        return Sample(name, ids, np.array(supervised).repeat(repeats), self._positions(len(ids), frames), frames)
+        tokens = tokens.repeat(repeats)
+        return Sample(name, tokens, supervised.repeat(repeats), self.positions(len(tokens), frames), frames)
 
-    def _weave(
-        self, conversation: Conversation, infos: Sequence[MediaInfo], frame_cap: int | None
-    ) -> tuple[list[int], list[bool], list[tuple[View, bool]]]:
-        media = conversation.media
-        for turn in conversation.turns:
-            if turn.role in ("system", "assistant") and any(isinstance(part, Medium) for part in turn.parts):
-                raise DHPError(f"the {turn.role} turn holds an image or a video: move it to a user's turn")
-        pieces = any_of(self._markers.values()).split(self.chat.render(conversation))
-        if pieces[1::2] != [self._markers[medium.kind] for medium in media]:
-            raise DHPError(f"the chat template must write {self._markers} once for each medium, and does not")
-        shown = [self.show(medium, info, frame_cap) for medium, info in zip(media, infos, strict=True)]
-        pieces[1::2] = [one.text for one in shown]
-        views = [(view, m.kind == "video") for m, one in zip(media, shown, strict=True) for view in one.views]
-        return *self.chat.encode("".join(pieces)), views
+    def show(self, conversation: Conversation, infos: Sequence[MediaInfo], frame_cap: int | None = None) -> list[Shown]:
+        """Each medium of the conversation as the model sees it."""
+        self.check_media(conversation)
+        return []
 
-    def _refuse_settings(self, settings: DataSettings, suffix: str) -> None:
-        for name, value in vars(settings).items():
-            if name.endswith(suffix) and value is not None:
-                raise DHPError(f"{flag(name)} {value} means nothing to a {self.family} model: remove it")
+    def positions(self, length: int, frames: Sequence[Frame]) -> np.ndarray:
+        """int64 [axes, length]: the rotary position of each token."""
+        return np.arange(length, dtype=np.int64)[None]
 
-    @abstractmethod
-    def _show_image(self, info: MediaInfo) -> Shown: ...
+    def template_part(self, kind: str) -> Json:
+        """The part of a message's content for which the chat template writes this kind's marker."""
+        return {"type": kind}
 
-    @abstractmethod
-    def _show_video(self, info: MediaInfo, count: int) -> Shown: ...
+    def media_settings(self) -> list[object]:
+        """For the digest: whatever decides the tokens and pixels of media, as JSON."""
+        return []
 
-    @abstractmethod
-    def _positions(self, length: int, frames: Sequence[Frame]) -> np.ndarray: ...
+    def normalize(self, pixels: torch.Tensor, dtype: torch.dtype, video: bool | None = None) -> torch.Tensor:
+        """uint8 [n, pictures, height, width, 3] to the vision tower's `pixel_values`. `video` is `Frame.video`."""
+        raise DHPError(f"{self.name} takes no pictures: use a vision-language model")
+
+    def _text(self, conversation: Conversation, shown: Sequence[Shown]) -> tuple[list[int], list[str]]:
+        """The ids that go before the text, and the text in stretches, of which those at odd places are supervised."""
+        if conversation.document is not None:
+            stretches = ["", self._document(conversation.document)]
+        elif self._template is None:
+            raise DHPError(
+                f'{self.name} has no chat template: add a chat_template.jinja to it, or write {{"text": ...}} rows'
+            )
+        else:
+            stretches = self._template.render(conversation)
+            if not self.markers:  # a tokenizer leaves BOS to the template, where a processor adds it
+                return [], stretches
+            stretches[::2] = self._insert_media(stretches[::2], conversation, shown)
+        bos = self.tokenizer.bos_token
+        return [] if bos and (stretches[0] or stretches[1]).startswith(bos) else self._tokenizer.leading, stretches
+
+    def _document(self, text: str) -> str:
+        """Plain text ends with EOS. Its special tokens are tokens, since it may be a chat that is rendered already."""
+        text, eos = self._tokenizer.escape(text, self._media_tokens), self.tokenizer.eos_token or ""
+        return text if text.rstrip().endswith(eos) else text + eos
+
+    def _insert_media(self, stretches: list[str], conversation: Conversation, shown: Sequence[Shown]) -> list[str]:
+        written = [marker for stretch in stretches for marker in self._markers.findall(stretch)]
+        if written != [self.markers[medium.kind] for medium in conversation.media]:
+            raise DHPError(
+                f"the chat template must write {' or '.join(self.markers.values())} once for each medium, and does not"
+            )
+        texts = (one.text for one in shown)
+        return [self._markers.sub(lambda _: next(texts), stretch) for stretch in stretches]
+
+
+def _context_length(checkpoint: Checkpoint) -> int | None:
+    text = checkpoint.text
+    length, rotary = (
+        text.get("max_position_embeddings"),
+        text.section("rope_scaling") or text.section("rope_parameters"),
+    )
+    if length and rotary.get("rope_type", rotary.get("type")) == "yarn":  # configs leave the trained length standing
+        return max(length, int(rotary.get("factor", 1) * rotary.get("original_max_position_embeddings", length)))
+    return length
+
+
+def _digest(values: list[object]) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()

@@ -1,59 +1,52 @@
 """InternVL3: an image is cut into square tiles and a thumbnail, and a video frame is one tile."""
 
-from collections.abc import Sequence
-from typing import Any
+from types import MappingProxyType
 
-import numpy as np
 import torch
 
-from megatron_dhp.batch.sample import Frame
+from megatron_dhp.data.conversation import Medium
 from megatron_dhp.data.media.info import MediaInfo
-from megatron_dhp.data.processors.base import Processor, Shown, View, bounds
-from megatron_dhp.data.processors.checkpoint import Checkpoint
-from megatron_dhp.data.processors.pixels import CLIP_MEAN, CLIP_STD, PixelFormat
+from megatron_dhp.data.processors.pixels import CLIP_MEAN, CLIP_STD, PixelFormat, Shown, Size, View
+from megatron_dhp.data.processors.vision import FRAME_SETTINGS, FrameRate, VisionProcessor, bounds, processor_configs
 from megatron_dhp.data.settings import DataSettings
 from megatron_dhp.errors import DHPError
+from megatron_dhp.hf_checkpoint import Checkpoint
 
 START, END, CONTEXT, VIDEO = "<img>", "</img>", "<IMG_CONTEXT>", "<video>"
 
 
-class InternVLProcessor(Processor):
+class InternVLProcessor(VisionProcessor):
     family = "internvl"
-    _fewest_frames = 1
+    sampling_settings = (*FRAME_SETTINGS, "image_min_tiles", "image_max_tiles")
+    markers = MappingProxyType({"image": CONTEXT, "video": VIDEO})
+    media_tokens = (START, END, CONTEXT, VIDEO)
+    feature_tokens = (CONTEXT,)
 
     def __init__(self, checkpoint: Checkpoint, settings: DataSettings) -> None:
-        self._refuse_settings(settings, "_pixels")
-        super().__init__(checkpoint, settings, (START, END, CONTEXT, VIDEO))
-        images, videos, tower = checkpoint.images, checkpoint.videos, checkpoint.config.get("vision_config", {})
-        self._markers = {"image": CONTEXT, "video": VIDEO}
-        self._feature_tokens = (CONTEXT,)
+        super().__init__(checkpoint, settings)
+        (images, videos), tower = processor_configs(checkpoint), checkpoint.vision
+        self.frame_rate = FrameRate.from_config(videos, settings, fewest=1)
         self.image_format = PixelFormat.from_config(images, CLIP_MEAN, CLIP_STD)
         self.video_format = PixelFormat.from_config(videos, CLIP_MEAN, CLIP_STD)
         tile, patch = _pair(images.get("size") or tower.get("image_size", 448)), _pair(tower.get("patch_size", 14))
         patches = (tile[0] // patch[0]) * (tile[1] // patch[1])
         tokens = int(patches * checkpoint.config.get("downsample_ratio", 0.5) ** 2)
-        if (stated := checkpoint.processor.get("image_seq_length", tokens)) != tokens:
+        if (stated := checkpoint.json("processor_config.json").get("image_seq_length", tokens)) != tokens:
             raise DHPError(
                 f"the processor of {checkpoint.name} has image_seq_length {stated}, but its encoder makes {tokens} "
                 f"tokens of a {tile[1]} x {tile[0]} tile: correct processor_config.json"
             )
-        self._tile = View((0,), tile, tile, tokens, patches)
+        self._tile = View((0,), (tile,), tile, tokens, patches)
         low, high = bounds(settings, "image_{}_tiles", images.get("min_patches", 1), images.get("max_patches", 12))
         grids = [(across, down) for across in range(1, high + 1) for down in range(1, high // across + 1)]
         self._grids = sorted((grid for grid in grids if grid[0] * grid[1] >= low), key=lambda grid: grid[0] * grid[1])
         self._shift = videos.get("initial_shift", True)
-        self._geometry = (tuple(self._tile), low, high, self._shift)
+        self.geometry = (((0,), tile, tile, tokens, patches, (0, 0)), low, high, self._shift)  # as checkpoints have it
 
-    def normalize(self, pixels: torch.Tensor, dtype: torch.dtype, video: bool | None = None) -> torch.Tensor:
-        if video is None and self.video_format != self.image_format:
-            raise DHPError("this checkpoint normalises videos and images differently: pass video=frame.video")
-        values = (self.video_format if video else self.image_format).normalize(pixels[:, 0])
-        return values.to(dtype).permute(0, 3, 1, 2).contiguous()
-
-    def _show_image(self, info: MediaInfo) -> Shown:
+    def show_image(self, medium: Medium, info: MediaInfo) -> Shown:
         (across, down), (height, width) = self._grid(info), self._tile.size
         views = [
-            self._tile._replace(canvas=(down * height, across * width), corner=(row * height, column * width))
+            self._tile._replace(canvases=((down * height, across * width),), corner=(row * height, column * width))
             for row in range(down)
             for column in range(across)
         ]
@@ -69,7 +62,7 @@ class InternVLProcessor(Processor):
         filled = [grid for grid in nearest if 2 * info.height * info.width > tile_area * grid[0] * grid[1]]
         return filled[-1] if filled else nearest[0]
 
-    def _show_video(self, info: MediaInfo, count: int) -> Shown:
+    def show_video(self, medium: Medium, info: MediaInfo, count: int) -> Shown:
         step = info.pictures / count
         shift = step / 2 if self._shift is True else min(float(self._shift), info.pictures - 1)
         # In float32, as transformers has it: exact arithmetic would now and then pick a neighbouring frame.
@@ -77,11 +70,8 @@ class InternVLProcessor(Processor):
         text = "\n".join(f"Frame{number + 1}: {START}{CONTEXT}{END}" for number in range(len(chosen)))
         return Shown(text, [self._tile._replace(pictures=(min(picture, info.pictures - 1),)) for picture in chosen])
 
-    def _positions(self, length: int, frames: Sequence[Frame]) -> np.ndarray:
-        return np.arange(length, dtype=np.int64)[None]
 
-
-def _pair(size: Any) -> tuple[int, int]:
+def _pair(size: int | list[int] | dict[str, int]) -> Size:
     if isinstance(size, dict):
         return size["height"], size["width"]
     return (size, size) if isinstance(size, int) else (size[0], size[1])

@@ -1,0 +1,114 @@
+"""A checkpoint's tokenizer, with a way to keep users' text apart from the tokens that mark turns and media."""
+
+import importlib.util
+import json
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from megatron_dhp.errors import DHPError
+from megatron_dhp.hf_checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    import tokenizers
+    from transformers import TokenizersBackend
+
+# Two characters that Unicode keeps for a program's own use. One breaks up a token; with the other it is itself.
+_BREAK, _LITERAL = "\ufdd0", "\ufdd1"
+
+
+def any_of(words: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of these words, as its one group."""
+    ordered = sorted(words, key=lambda word: (-len(word), word))
+    return re.compile(f"({'|'.join(map(re.escape, ordered)) or '(?!)'})")
+
+
+def require_packages(names: Iterable[str], purpose: str, extra: str) -> None:
+    if missing := [name for name in names if importlib.util.find_spec(name) is None]:
+        raise DHPError(f"{purpose} need {', '.join(missing)}: pip install 'megatron-dhp[{extra}]'")
+
+
+class Tokenizer:
+    """Encodes a text in one piece, as transformers does, except that what `escape` has broken up stays plain text."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.transformers = _load(checkpoint)
+        self._backend = self.transformers.backend_tokenizer
+        self.added: dict[str, int] = self.transformers.get_added_vocab()
+        self.leading: list[int] = self.transformers("")["input_ids"]  # what it puts before any text: BOS or nothing
+        if self.leading[-1:] == [self.transformers.eos_token_id] and self.leading != [self.transformers.bos_token_id]:
+            self.leading.pop()
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._reserved: set[str] = set()
+        named = self.transformers.special_tokens_map
+        self.reserve(named[key] for key in ("bos_token", "eos_token", "pad_token", "unk_token") if key in named)
+
+    def reserve(self, tokens: Iterable[str]) -> None:
+        """Have `escape` break up these too. Other added tokens, such as those around boxes, are users' to write."""
+        self._reserved.update(token for token in tokens if len(token) > 1)
+        self._reserved_pattern = any_of(self._reserved)
+
+    def escape(self, text: str, tokens: re.Pattern[str] | None = None) -> str:
+        """Breaks up the reserved tokens in a user's text, or those that `tokens` matches."""
+        text = text.replace(_BREAK, _BREAK + _LITERAL)
+        return (tokens or self._reserved_pattern).sub(lambda match: match[0][0] + _BREAK + match[0][1:], text)
+
+    def count(self, stretches: Sequence[str]) -> int:
+        return len(self._encode("".join(stretches)))
+
+    def encode(self, stretches: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+        """The ids of the joined text, and which of them hold any of a stretch at an odd place."""
+        encoding = self._encode("".join(stretches))
+        starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+        edges = np.cumsum([len(stretch) for stretch in stretches]).tolist()
+        marked = np.zeros(len(encoding), bool)
+        for begin, end in zip(edges[::2], edges[1::2], strict=False):
+            # Some tokenizers give a token of spaces no width, so its start alone does not place it.
+            last = max(starts.searchsorted(end), ends.searchsorted(end, "right"))
+            marked[ends.searchsorted(begin, "right") if begin else 0 : last] = True
+        return np.array(encoding.ids, np.int64), marked
+
+    def meaning(self) -> list[object]:
+        """What decides the ids, apart from how it is saved, so that saving it again does not stop a resume."""
+        model = json.loads(self._backend.to_str())["model"]
+        return [sorted(self.added.items()), self.leading, model.get("vocab"), model.get("merges")]
+
+    def _encode(self, text: str) -> "tokenizers.Encoding":
+        try:
+            return (self._unescaping if _BREAK in text else self._backend).encode(text, add_special_tokens=False)
+        except (TypeError, UnicodeError):
+            raise DHPError("the text holds half of a \\uD800-\\uDFFF pair, as in a cut emoji: remove it") from None
+
+    @cached_property
+    def _unescaping(self) -> "tokenizers.Tokenizer":
+        """A copy that looks for reserved tokens first, and takes the breaks out of the text that is left."""
+        import tokenizers
+
+        state = json.loads(self._backend.to_str())
+        for token in state["added_tokens"]:
+            token["normalized"] = token["normalized"] and token["content"] not in self._reserved
+        steps = [
+            {"type": "Replace", "pattern": {"Regex": f"{_BREAK}(?!{_LITERAL})"}, "content": ""},
+            {"type": "Replace", "pattern": {"String": _BREAK + _LITERAL}, "content": _BREAK},
+        ]
+        state["normalizer"] = {"type": "Sequence", "normalizers": [*steps, *filter(None, [state["normalizer"]])]}
+        return tokenizers.Tokenizer.from_str(json.dumps(state))
+
+
+def _load(checkpoint: Checkpoint) -> "TokenizersBackend":
+    require_packages(("transformers", "jinja2"), "manifests", "text")
+    from transformers import AutoTokenizer, TokenizersBackend
+
+    if not any((checkpoint.folder / name).is_file() for name in ("tokenizer.json", "vocab.json", "tokenizer.model")):
+        raise DHPError(f"{checkpoint.name} has no tokenizer.json: copy the tokenizer's files from its base model")
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises the bare class
+        raise DHPError(f"cannot load the tokenizer of {checkpoint.name}: {error}") from None
+    if not isinstance(tokenizer, TokenizersBackend):
+        raise DHPError(f"the tokenizer of {checkpoint.name} does not tell where its tokens lie: add a tokenizer.json")
+    return tokenizer

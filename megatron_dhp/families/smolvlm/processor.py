@@ -1,0 +1,144 @@
+"""SmolVLM: an image is a grid of square tiles and a global view, and a video frame is a global view with its time."""
+
+import math
+from datetime import timedelta
+
+import numpy as np
+
+from megatron_dhp.data.conversation import Json, Medium
+from megatron_dhp.data.media.info import MediaInfo
+from megatron_dhp.data.processors.pixels import PixelFormat, Shown, Size, View
+from megatron_dhp.data.processors.tokenizer import require_packages
+from megatron_dhp.data.processors.vision import FRAME_SETTINGS, FrameRate, VisionProcessor, bounds, processor_configs
+from megatron_dhp.data.settings import DataSettings
+from megatron_dhp.errors import DHPError
+from megatron_dhp.hf_checkpoint import Checkpoint, ConfigSection
+
+AROUND, GLOBAL, IMAGE, VIDEO = "<fake_token_around_image>", "<global-img>", "<image>", "<video>"
+_GLOBAL_VIEW = AROUND + GLOBAL + IMAGE + AROUND
+_WIDEST_GRID = 6  # the vocabulary has labels for no more rows or columns
+_LONGEST_SIDE = 4096  # transformers enlarges no picture beyond it
+_DEFAULT_TILE = 364
+_SKIPPED_SECONDS = 1  # at each end of a long video
+
+
+class _RoundedFrameRate(FrameRate):
+    def wanted(self, info: MediaInfo) -> int:
+        return info.pictures if info.fps is None else min(info.pictures, round(self.fps * (info.pictures / info.fps)))
+
+
+class SmolVLMProcessor(VisionProcessor):
+    family = "smolvlm"
+    feature_tokens = (IMAGE,)
+    media_tokens = (AROUND, GLOBAL, IMAGE)
+
+    def __init__(self, checkpoint: Checkpoint, settings: DataSettings) -> None:
+        self.markers, self.sampling_settings = {"image": IMAGE}, ("image_max_tiles",)
+        if checkpoint.model_type == "smolvlm":  # transformers has no video processor for idefics3
+            require_packages(["num2words"], "SmolVLM's videos", "vision")
+            self.markers = {"image": IMAGE, "video": VIDEO}
+            self.sampling_settings += FRAME_SETTINGS
+        super().__init__(checkpoint, settings)
+        images, videos = processor_configs(checkpoint)
+        self.image_format = PixelFormat.from_config(images, (0.5,), (0.5,), "lanczos")
+        self.video_format = PixelFormat.from_config(videos, (0.5,), (0.5,), "lanczos")
+        self._tile = _tile(checkpoint, images)
+        self._longest = images.section("size").count("longest_edge", default=4 * _DEFAULT_TILE)
+        self._most_tiles = settings.image_max_tiles or (
+            _WIDEST_GRID**2 if images.get("do_image_splitting", True) else 1
+        )
+        self._enlarged = math.isqrt(min(settings.image_max_tiles or 0, _WIDEST_GRID**2)) * self._tile.size[0]
+
+        sampling = videos.section("video_sampling")
+        most = sampling.count("max_frames", default=videos.count("num_frames", default=64))
+        fps = float(settings.video_fps or sampling.get("fps") or videos.get("fps") or 1)
+        self.frame_rate = _RoundedFrameRate(fps, *bounds(settings, "video_{}_frames", 1, most))
+        size = videos.section("size") or sampling.section("video_size")
+        self._video_longest = size.count("longest_edge", default=4 * _DEFAULT_TILE)
+        self.geometry = (self._tile, self._longest, self._most_tiles, self._enlarged, self._video_longest)
+
+    def template_part(self, kind: str) -> Json:
+        """The published template passes over a video. transformers swaps in one that writes its marker like text."""
+        return {"type": "text", "text": VIDEO} if kind == "video" else {"type": kind}
+
+    def show_image(self, medium: Medium, info: MediaInfo) -> Shown:
+        side, longest = self._tile.size[0], max(self._longest, self._enlarged)
+        # The checkpoint's own size, then ever fewer tiles along the longer side, until the grid is small enough.
+        for edge in (longest, *range((longest - 1) // side * side, side, -side)):
+            scaled = _within_limit(_scaled(info, edge))
+            rows, columns = _grid(scaled, side)
+            if 1 < rows * columns <= self._most_tiles:
+                break
+        else:
+            return Shown(_GLOBAL_VIEW, [self._view(_within_limit(_scaled(info, self._longest)), self._tile.size)])
+        canvas = (rows * side, columns * side)
+        text, views = "", []
+        for row in range(rows):
+            text += "".join(f"{AROUND}<row_{row + 1}_col_{column + 1}>{IMAGE}" for column in range(columns)) + "\n"
+            views += [self._view(scaled, canvas)._replace(corner=(row * side, n * side)) for n in range(columns)]
+        return Shown(f"{text}\n{_GLOBAL_VIEW}", [*views, self._view(scaled, canvas, self._tile.size)])
+
+    def show_video(self, medium: Medium, info: MediaInfo, count: int) -> Shown:
+        from num2words import num2words
+
+        rate = self.frame_rate
+        fps = info.fps or rate.fps
+        duration, first, last = info.pictures / fps, 0, info.pictures - 1
+        if duration - 2 * _SKIPPED_SECONDS > rate.most * rate.fps:
+            first, last = int(_SKIPPED_SECONDS * fps), min(last, int(info.pictures - _SKIPPED_SECONDS * fps))
+        chosen = np.unique(np.linspace(first, last, count, dtype=int)).tolist()
+        text = (
+            f"You are provided the following series of {num2words(len(chosen))} frames from a "
+            f"{timedelta(seconds=int(duration))} [H:MM:SS] video.\n"
+        )
+        for picture in chosen:
+            minutes, seconds = divmod(int(picture / fps), 60)
+            text += f"\nFrame from {minutes:02d}:{seconds:02d}:{_GLOBAL_VIEW}"
+        view = self._view(_scaled(info, min(self._video_longest, _LONGEST_SIDE)), self._tile.size)
+        return Shown(text + "\n\n", [view._replace(pictures=(picture,)) for picture in chosen])
+
+    def _view(self, *canvases: Size) -> View:
+        return self._tile._replace(canvases=canvases)
+
+
+def _tile(checkpoint: Checkpoint, images: ConfigSection) -> View:
+    side = images.section("max_image_size").count("longest_edge", default=_DEFAULT_TILE)
+    patches = (side // checkpoint.vision.count("patch_size", default=32)) ** 2
+    tokens = patches // checkpoint.config.count("scale_factor", default=2) ** 2
+    if (stated := checkpoint.json("processor_config.json").get("image_seq_len", tokens)) != tokens:
+        raise DHPError(
+            f"the processor of {checkpoint.name} has image_seq_len {stated}, but its encoder makes {tokens} tokens "
+            f"of a {side} x {side} tile: correct processor_config.json"
+        )
+    if side != (encoded := checkpoint.vision.count("image_size", default=side)):
+        raise DHPError(
+            f"the processor of {checkpoint.name} has max_image_size {side}, but its encoder takes tiles of {encoded}: "
+            "correct preprocessor_config.json"
+        )
+    return View((0,), (), (side, side), tokens, patches)
+
+
+# The three functions below round as transformers does, in floating point: exact arithmetic would now and then differ.
+
+
+def _scaled(info: MediaInfo, longest: int) -> Size:
+    """The picture with its longer side at `longest`, and the other rounded up to an even number."""
+    ratio = info.width / info.height
+    shorter = int(longest / ratio if ratio >= 1 else longest * ratio)
+    shorter = max(1, shorter + shorter % 2)
+    return (shorter, longest) if ratio >= 1 else (longest, shorter)
+
+
+def _within_limit(size: Size) -> Size:
+    ratio = size[1] / size[0]
+    if max(size) <= _LONGEST_SIDE:
+        return size
+    shorter = max(1, int(_LONGEST_SIDE / ratio if ratio >= 1 else _LONGEST_SIDE * ratio))
+    return (shorter, _LONGEST_SIDE) if ratio >= 1 else (_LONGEST_SIDE, shorter)
+
+
+def _grid(size: Size, side: int) -> tuple[int, int]:
+    """The rows and columns of tiles that cover a picture whose longer side is stretched to whole tiles."""
+    ratio, along = size[1] / size[0], math.ceil(max(size) / side)
+    across = math.ceil(int(along * side / ratio if ratio >= 1 else along * side * ratio) / side) or 1
+    return (across, along) if ratio >= 1 else (along, across)
