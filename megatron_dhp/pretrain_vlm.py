@@ -1,4 +1,4 @@
-"""Train Qwen3-VL or InternVL3 in Megatron's loop: `torchrun ... -m megatron_dhp.pretrain_vlm --dhp ...`."""
+"""Fine-tune a Hugging Face checkpoint in Megatron's loop: `torchrun ... -m megatron_dhp.pretrain_vlm --dhp ...`."""
 
 import os
 import sys

@@ -27,17 +27,6 @@ _ROTARY_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Decoder:
-    """What sets one kind of language model apart from Llama, beyond what its config states."""
-
-    qk_norm: bool = False
-    qkv_bias: bool = False
-
-
-LLAMA, QWEN2, QWEN3 = Decoder(), Decoder(qkv_bias=True), Decoder(qk_norm=True)
-
-
-@dataclass(frozen=True, kw_only=True)
 class Encoder:
     """The dimensions of a vision encoder, and how it turns pixels into tokens."""
 
@@ -81,13 +70,12 @@ class Family:
 
     name: str
     model_types: tuple[str, ...]  # the values of `model_type` in its config.json
-    decoders: Mapping[str, Decoder]  # by the language model's own `model_type`; the first is the default
+    decoders: tuple[str, ...]  # those of its language model, whose layers must compute what Llama's or Qwen's do
     processor: str  # a subclass of data.processors.Processor
     tower: str | None = None  # a subclass of models.tower.VisionTower
     encoder: Callable[[Checkpoint], Encoder] | None = None  # reads the tower's dimensions, and may refuse them
     tiny: str | None = None  # a function from a model type to a models.tiny.TinyModel
-    decoder_prefix: str = ""  # of the language model's tensors in transformers, after the leading "model."
-    stored_prefixes: Mapping[str, str] = field(default_factory=dict)  # where files spell a prefix another way
+    stored_prefixes: Mapping[str, str] = field(default_factory=dict)  # tensors' names: in files, and in the model
     presets: Mapping[str, Preset] = field(default_factory=dict)
     other_hosts: tuple[str, ...] = ()  # those that train it with a model of their own
     refusals: Mapping[str, str] = field(default_factory=dict)  # advice for related model types that it does not take
@@ -95,10 +83,6 @@ class Family:
     def __post_init__(self) -> None:
         if (self.tower is None) != (self.encoder is None):
             raise DHPError(f"the family {self.name} has only one of `tower` and `encoder`: give both, or neither")
-
-    def decoder(self, checkpoint: Checkpoint) -> Decoder:
-        checkpoint.text.require("model_type", *self.decoders)
-        return self.decoders[checkpoint.text.get("model_type", next(iter(self.decoders)))]
 
 
 def load(path: str) -> Any:
@@ -140,8 +124,8 @@ def family_of(checkpoint: Checkpoint) -> Family:
             f"{checkpoint.name} is a model of type {checkpoint.model_type!r}, which no family trains: "
             f"{advice.get(checkpoint.model_type, remedy)}"
         )
-    family.decoder(checkpoint)
     text = checkpoint.text
+    text.require("model_type", *family.decoders)
     _require_plain_attention(text)
     text.require("hidden_act", "silu")
     text.require("attention_dropout", 0)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from megatron_dhp.errors import DHPError
-from megatron_dhp.models.origin import Origin
 
 
 def main(argv: Sequence[str]) -> int:
@@ -24,7 +23,7 @@ def main(argv: Sequence[str]) -> int:
     import torch
 
     from megatron_dhp.models.export import export
-    from megatron_dhp.models.megatron_checkpoint import find_iteration
+    from megatron_dhp.models.megatron_checkpoint import Origin, find_iteration
 
     folder = find_iteration(args.checkpoint, args.iteration)
     source = args.hf_model

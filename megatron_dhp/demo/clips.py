@@ -6,12 +6,12 @@ import os
 import random
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from megatron_dhp.errors import DHPError
-from megatron_dhp.files import atomic_write
+from megatron_dhp.files import OWN_FILE, write_output
 
 _COLOURS = {"red": (220, 40, 40), "green": (40, 190, 70), "blue": (50, 90, 230), "yellow": (235, 215, 50)}
 _GROUNDS = {"black": (15, 15, 15), "white": (240, 240, 240)}
@@ -45,7 +45,7 @@ def write_demo_data(
     mix: Sequence[tuple[str, float, float]] = _MIX,
     clip_sizes: Sequence[tuple[int, int]] = ((128, 128), (96, 160)),
 ) -> Path:
-    """Returns the manifest. The same seed gives the same samples, and more samples only add to them."""
+    """Write samples and return their manifest. One seed gives the same samples, and asking for more adds to them."""
     if samples < 1:
         raise DHPError(f"cannot write {samples} samples: ask for 1 or more")
     folder, chance = Path(folder), random.Random(seed)
@@ -68,18 +68,18 @@ def write_demo_data(
         if number % 3 == 0 and path:
             turns += ["Its colour?", f"It is {scene.colour}."]
         records.append((_llava_record if number % 2 else _messages_record)(kind, path, turns))
-    with atomic_write(folder / "train.jsonl") as file:
+    with write_output(folder / "train.jsonl", OWN_FILE) as file:
         file.writelines(json.dumps(record) + "\n" for record in records)
     return folder / "train.jsonl"
 
 
-def _llava_record(kind: str, path: str, turns: list[str]) -> dict[str, Any]:
+def _llava_record(kind: str, path: str, turns: list[str]) -> dict[str, object]:
     values = [f"<{kind}>\n{turns[0]}" if path else turns[0], *turns[1:]]
     conversation = [{"from": ("human", "gpt")[place % 2], "value": value} for place, value in enumerate(values)]
     return {**({kind: path} if path else {}), "conversations": conversation}
 
 
-def _messages_record(kind: str, path: str, turns: list[str]) -> dict[str, Any]:
+def _messages_record(kind: str, path: str, turns: list[str]) -> dict[str, object]:
     question = [{"type": kind, kind: path}, {"type": "text", "text": turns[0]}] if path else turns[0]
     contents = [question, *turns[1:]]
     return {"messages": [{"role": ("user", "assistant")[n % 2], "content": item} for n, item in enumerate(contents)]}
@@ -95,7 +95,7 @@ def _sprite(scene: _Scene, size: tuple[int, int]) -> np.ndarray:
 def _write_image(path: Path, scene: _Scene, size: tuple[int, int]) -> None:
     from PIL import Image
 
-    with atomic_write(path, "wb") as file:
+    with write_output(path, OWN_FILE, "wb") as file:
         Image.fromarray(_sprite(scene, size)).save(file, "PNG")
 
 
@@ -114,5 +114,5 @@ def _write_clip(path: Path, scene: _Scene, size: tuple[int, int], frames: int) -
             container.mux(stream.encode(reformatter.reformat(frame, format="yuv420p")))
             picture = np.roll(picture, [6 * step for step in _MOVES[scene.move]], axis=(0, 1))
         container.mux(stream.encode())
-    with atomic_write(path, "wb") as file:
+    with write_output(path, OWN_FILE, "wb") as file:
         file.write(encoded.getvalue())

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from megatron_dhp import registry
 from megatron_dhp.demo.clips import WORDS
 from megatron_dhp.errors import DHPError
-from megatron_dhp.files import FilePath, atomic_write
+from megatron_dhp.files import OWN_FILE, FilePath, write_output
 from megatron_dhp.models.tiny import TinyModel
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def write_tiny_model(
         "tokenizer.json": tokenizer.to_str(),
         "chat_template.jinja": tiny.chat_template,
     }.items():
-        with atomic_write(Path(folder, name)) as file:
+        with write_output(Path(folder, name), OWN_FILE) as file:
             file.write(text)
     if weights:
         _write_weights(Path(folder), has_tower, seed)

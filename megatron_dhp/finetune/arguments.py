@@ -1,4 +1,4 @@
-"""The flags of vision-language training, and how they and the checkpoint's config settle Megatron's."""
+"""The flags of fine-tuning, and the values that they and the checkpoint's config give to Megatron's."""
 
 import argparse
 import math
@@ -10,6 +10,7 @@ from megatron_dhp.errors import DHPError
 from megatron_dhp.models.description import ModelDescription
 from megatron_dhp.models.sources import StoredWeights
 from megatron_dhp.models.tower import Tuning
+from megatron_dhp.models.weights import require_known_tensors
 from megatron_dhp.runtime.device import accelerator
 
 _WITHOUT_TRANSFORMER_ENGINE = {
@@ -30,8 +31,8 @@ _FIXED_BY_THE_CHECKPOINT = (
 
 
 def add_vlm_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-    group = parser.add_argument_group("vision-language model")
-    group.add_argument("--hf-model", metavar="NAME_OR_DIR", help="a Qwen3-VL or InternVL3 checkpoint to start from")
+    group = parser.add_argument_group("the model to fine-tune")
+    group.add_argument("--hf-model", metavar="NAME_OR_DIR", help="the Hugging Face checkpoint to start from")
     group.add_argument("--random-init", action="store_true", help="take the checkpoint's config, not its weights")
     group.add_argument("--freeze-encoder", action="store_true", help="do not train the vision encoder")
     group.add_argument("--freeze-projector", action="store_true", help="do not train the projector or the mergers")
@@ -42,12 +43,16 @@ def add_vlm_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParse
         attention_dropout=0.0,
         hidden_dropout=0.0,
         eval_iters=None,
+        log_interval=1,
+        save_interval=1000,  # and at the end; megatron-core 0.17 refuses --save without one
         **(_WITHOUT_TRANSFORMER_ENGINE if transformer_engine_version() is None else {}),
     )
     return add_data_arguments(parser)
 
 
-def tuning_of(args: argparse.Namespace) -> Tuning:
+def tuning_of(args: argparse.Namespace, description: ModelDescription) -> Tuning:
+    if args.freeze_language_model and description.encoder is None:
+        raise DHPError(f"--freeze-language-model leaves nothing of the text model {args.hf_model} to train: drop it.")
     if args.freeze_encoder and args.freeze_projector and args.freeze_language_model:
         raise DHPError("the encoder, the projector and the language model are all frozen: drop a --freeze flag.")
     keeps_optimizer = args.save and not args.no_save_optim
@@ -67,15 +72,18 @@ def tuning_of(args: argparse.Namespace) -> Tuning:
 def open_model(args: argparse.Namespace) -> tuple[ModelDescription, StoredWeights | None]:
     if args.hf_model is None:
         validate(args, DHPConfig.from_arguments(args), world_size=args.world_size)
-        raise DHPError("--hf-model is missing: name a Qwen3-VL or InternVL3 checkpoint, as a folder or a hub name.")
+        raise DHPError("--hf-model is missing: name a Hugging Face checkpoint, as a folder or a hub name.")
     description = ModelDescription.load(args.hf_model)
-    stored = None if args.random_init else StoredWeights(args.hf_model, tied=description.tied)
+    require_known_tensors(description)
+    stored = None if args.random_init else StoredWeights(description)
     if description.tied and (args.untie_embeddings_and_output_weights or (stored and stored.has_own_head())):
         description = description.with_tied_embeddings(False)
     return description, stored
 
 
-def settle_model(args: argparse.Namespace, parser: argparse.ArgumentParser, description: ModelDescription) -> None:
+def set_model_arguments(
+    args: argparse.Namespace, parser: argparse.ArgumentParser, description: ModelDescription
+) -> None:
     """Give Megatron the checkpoint's dimensions. A flag that contradicts them is an error."""
     fixed = {name: parser.get_default(name) for name in _FIXED_BY_THE_CHECKPOINT if hasattr(args, name)}
     for name, value in (fixed | description.megatron_arguments()).items():
@@ -105,8 +113,8 @@ def require_schedule(args: argparse.Namespace) -> None:
         raise DHPError("--train-iters is missing: give the number of steps, or --train-samples.")
 
 
-def settle_parallelism(args: argparse.Namespace) -> int:
-    """Returns the longest sample that may be trained on."""
+def set_parallel_arguments(args: argparse.Namespace) -> int:
+    """Choose the device and the static or planned groups, and return the longest sample that may be trained on."""
     longest = args.seq_length or args.max_position_embeddings
     args.dhp_cpu = args.dhp_cpu or accelerator() == "cpu"
     given = DHPConfig.from_arguments(args)
@@ -126,7 +134,7 @@ def settle_parallelism(args: argparse.Namespace) -> int:
 
 
 def _free_batch_from_pool(args: argparse.Namespace) -> None:
-    """Megatron wants the batch to divide by the DP size. To DHP, DP x CP is one pool, so ranks can count as CP."""
+    """Count ranks as CP until the batch divides by the DP size, as Megatron wants. To DHP, DP x CP is one pool."""
     batches = [size for size in (args.global_batch_size, getattr(args, "eval_global_batch_size", None)) if size]
     if batches and args.micro_batch_size > 0 and not hasattr(args, "context_parallel_algo"):  # MindSpeed acts on CP
         model_ranks = args.tensor_model_parallel_size * args.pipeline_model_parallel_size

@@ -1,10 +1,15 @@
 """Megatron's data flags, read as manifests."""
 
 import argparse
-from collections.abc import Callable
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from datetime import timedelta
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
+import torch.distributed as dist
 from megatron.training import print_rank_0
 from megatron.training.utils import get_blend_and_blend_per_split
 
@@ -13,18 +18,26 @@ from megatron_dhp.data.processors import Processor
 from megatron_dhp.data.settings import DataSettings
 from megatron_dhp.data.streaming import CorpusSteps
 from megatron_dhp.errors import DHPError
-from megatron_dhp.finetune.turns import rank_zero_first
 from megatron_dhp.hosts.megatron_lm.loop import PlannedDataset
-from megatron_dhp.planner import ModelShape, estimate_cost
-from megatron_dhp.planner.memory import sample_loads
+from megatron_dhp.planner import ModelShape, SizeTable
+from megatron_dhp.planner.memory import sample_loads, tokens_per_patch
 
 SPLITS = ("train", "valid", "test")
 _DEFAULT_EVALUATION_STEPS = 10
 _SAMPLES_FOR_FRAME_SIZE = 32
+_PATIENCE = timedelta(days=1)  # indexing a large corpus can take hours; a launcher ends the job if rank 0 dies
+_STORES: list[dist.Store] = []  # kept, so that the server stays up until the process group has taken it over
+
+_Blend = tuple[tuple[float | None, str], ...]  # each manifest's weight and path
 
 
-def settle_evaluation(args: argparse.Namespace) -> None:
-    """Megatron's defaults would hold samples out unasked, and evaluate on data that is not there."""
+class _Split(NamedTuple):
+    blend: _Blend
+    stretch: tuple[float, float]  # of each manifest, from 0 to 1
+
+
+def set_evaluation_arguments(args: argparse.Namespace) -> None:
+    """Evaluate only on data that was given for it. Megatron's defaults would hold samples out unasked."""
     if args.data_path or args.data_args_path:
         args.split = args.split or "100,0,0"
     elif args.split:
@@ -60,9 +73,9 @@ def open_datasets(
 ) -> tuple[dict[str, PlannedDataset], ModelShape]:
     """The splits that have data, and the model's shape for this data's typical patches in a frame."""
     limit, limit_name = _limit(args, longest, shape_for(1))
-    opened: dict[tuple[tuple[float | None, str], ...], Corpus] = {}
+    opened: dict[_Blend, Corpus] = {}
     corpora = {}
-    with rank_zero_first("index") as first:
+    with _rank_zero_first() as first:
         for split, found in _manifests(args).items():
             if found is None or (split != "train" and not args.eval_iters):
                 continue
@@ -88,10 +101,32 @@ def open_datasets(
     return datasets, shape_for(_patches_per_frame(next(iter(corpora.values()))))
 
 
-def _manifests(
-    args: argparse.Namespace,
-) -> dict[str, tuple[tuple[tuple[float | None, str], ...], tuple[float, float]] | None]:
-    """For each split, its (weight, path) pairs and the stretch of each that it takes."""
+@contextlib.contextmanager
+def _rank_zero_first() -> Iterator[bool]:
+    """Let rank 0 go first, at a time when no process group exists yet, and yield whether this is rank 0.
+
+    All leave together, so that an error which all ranks meet is shown by all.
+    """
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield True
+        return
+    store, rank, world_size = next(dist.rendezvous("env://", timeout=_PATIENCE))
+    key = f"dhp/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/index"
+    if rank > 0:
+        store.wait([f"{key}/ready"], _PATIENCE)
+    try:
+        yield rank == 0
+    finally:
+        store.set(f"{key}/ready", "")
+        if store.add(f"{key}/done", 1) == world_size:
+            store.set(f"{key}/all", "")
+        # Rank 0 may be the store's server, and then a peer that is still listening hears it close.
+        with contextlib.suppress(dist.DistNetworkError):
+            store.wait([f"{key}/all"], _PATIENCE)
+        _STORES.append(store)
+
+
+def _manifests(args: argparse.Namespace) -> dict[str, _Split | None]:
     try:
         whole, per_split = get_blend_and_blend_per_split(args)
     except AssertionError as error:
@@ -101,7 +136,7 @@ def _manifests(
         stretches = _stretches(args.split)
         blends = [whole if end > begin else None for begin, end in stretches]
     return {
-        split: blend and (tuple(zip(blend[1] or [None] * len(blend[0]), blend[0], strict=True)), stretch)
+        split: blend and _Split(tuple(zip(blend[1] or [None] * len(blend[0]), blend[0], strict=True)), stretch)
         for split, blend, stretch in zip(SPLITS, blends, stretches, strict=True)
     }
 
@@ -122,21 +157,21 @@ def _limit(args: argparse.Namespace, longest: int, shape: ModelShape) -> tuple[C
     """Which sizes may be trained on. A budget that comes from memory is known, and checked, once the model is built."""
     budget, name = args.dhp_max_tokens_per_rank, f"--seq-length {longest}"
     if budget is None:
-        return lambda sizes: sizes[:, 0] <= longest, name
+        return lambda sizes: SizeTable(sizes).tokens <= longest, name
     pool = args.world_size // args.tensor_model_parallel_size // args.pipeline_model_parallel_size
     degree = args.dhp_static_degree or pool - pool % (args.dhp_a2a_size or 1)
-    charge = estimate_cost(shape, "cpu").tokens_per_patch  # the same on every device
+    charge = tokens_per_patch(shape)
     multiple = args.tensor_model_parallel_size if args.sequence_parallel else 1
 
     def fits(sizes: np.ndarray) -> np.ndarray:
         loads = sample_loads(sizes, degree, tokens_per_patch=charge, pack_multiple=multiple)
-        return (loads <= budget) & (sizes[:, 0] <= longest)
+        return (loads <= budget) & (SizeTable(sizes).tokens <= longest)
 
     return fits, f"{degree} ranks at --dhp-max-tokens-per-rank {budget}, or {name}"
 
 
 def _patches_per_frame(corpus: Corpus) -> int:
-    """Weighted by patches, as the encoder's work is."""
+    """The typical size of a frame: the mean, weighted by patches as the encoder's work is."""
     indices = np.unique(np.linspace(0, len(corpus) - 1, _SAMPLES_FOR_FRAME_SIZE).astype(int))
     patches = np.array([frame.patches for index in indices for frame in corpus.sample(int(index)).frames], float)
     return round(patches @ patches / patches.sum()) if len(patches) else 1

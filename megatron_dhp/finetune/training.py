@@ -23,18 +23,19 @@ from megatron_dhp.finetune.arguments import (
     add_vlm_arguments,
     open_model,
     require_schedule,
-    settle_model,
-    settle_parallelism,
+    set_model_arguments,
+    set_parallel_arguments,
     tuning_of,
 )
-from megatron_dhp.finetune.datasets import open_datasets, settle_evaluation
+from megatron_dhp.finetune.datasets import open_datasets, set_evaluation_arguments
 from megatron_dhp.hosts.megatron_lm.state import current_session
 from megatron_dhp.mcore.patching import Hook, Patches
 from megatron_dhp.models.description import ModelDescription
-from megatron_dhp.models.origin import Origin
+from megatron_dhp.models.megatron_checkpoint import Origin
 from megatron_dhp.models.sources import seeded_weights
 from megatron_dhp.models.vlm import VisionLanguageModel
 from megatron_dhp.models.weights import fill_parameters
+from megatron_dhp.planner.models import vision_shape
 
 
 class Job:
@@ -46,11 +47,11 @@ class Job:
 
     def prepare(self, validate_args: Callable[..., Any], args: argparse.Namespace, *rest: Any, **kwargs: Any) -> Any:
         self.description, self.stored = open_model(args)
-        settle_model(args, self.parser, self.description)
-        self.tuning = tuning_of(args)
+        set_model_arguments(args, self.parser, self.description)
+        self.tuning = tuning_of(args, self.description)
         planned = args.dhp
-        longest = settle_parallelism(args)
-        settle_evaluation(args)
+        longest = set_parallel_arguments(args)
+        set_evaluation_arguments(args)
         require_schedule(args)
         _refuse_another_model(args, self.description)
         result = validate_args(args, *rest, **kwargs)
@@ -62,7 +63,11 @@ class Job:
         return result
 
     def _shape(self, args: argparse.Namespace, patches_per_frame: int) -> Any:
-        vision = self.description.tower.shape(self.description.config, self.tuning, patches_per_frame)
+        encoder, tuning, vision = self.description.encoder, self.tuning, None
+        if encoder:
+            vision = vision_shape(
+                encoder, patches_per_frame, trainable=not tuning.freeze_encoder, recompute=tuning.recompute_encoder
+            )
         config = argparse.Namespace(**vars(args), gated_linear_unit=True)
         return model_shape(config, args.padded_vocab_size, trainable=not self.tuning.freeze_language, vision=vision)
 

@@ -1,50 +1,61 @@
-"""A Hugging Face checkpoint's config, in the terms that Megatron and our model need."""
+"""A Hugging Face checkpoint's model, in the terms that Megatron and our model need.
+
+Which tensors it has, and their shapes, are read from transformers' own model, built without memory. So a family states
+neither, and a tensor that our decoder would leave out is noticed.
+"""
+
+from __future__ import annotations
 
 import copy
-import importlib
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from megatron_dhp import registry
 from megatron_dhp.errors import DHPError
+from megatron_dhp.files import FilePath
+from megatron_dhp.hf_checkpoint import Checkpoint, open_checkpoint
 from megatron_dhp.models.tower import VisionTower
 
-_TOWERS = {"qwen3_vl": ("qwen3_vl", "Qwen3VLTower"), "internvl": ("internvl", "InternVLTower")}
-_LANGUAGE_MODELS = {  # what sets each apart: (norms on queries and keys, biases on Q, K and V)
-    "qwen3_vl_text": (True, False),
-    "qwen3": (True, False),
-    "qwen2": (False, True),
-}
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+
+HEAD = "lm_head.weight"
+_EMBEDDING = "embed_tokens.weight"
 
 
 @dataclass(frozen=True)
 class ModelDescription:
-    source: str  # a folder or a hub name
-    config: Any
+    checkpoint: Checkpoint
+    family: registry.Family
+    config: PreTrainedConfig
 
     @classmethod
-    def load(cls, source: str) -> "ModelDescription":
+    def load(cls, source: FilePath) -> ModelDescription:
         try:
             from transformers import AutoConfig
         except ImportError as error:
-            raise DHPError("vision-language models need transformers: install megatron-dhp[vision].") from error
-        if Path(source).is_dir() and not Path(source, "config.json").is_file():
-            raise DHPError(f"--hf-model {source} has no config.json: name the folder of a Hugging Face checkpoint.")
+            raise DHPError("Hugging Face checkpoints need transformers: install megatron-dhp[vision].") from error
+        checkpoint = open_checkpoint(source)
+        family = registry.family_of(checkpoint)
         try:
-            description = cls(source, AutoConfig.from_pretrained(source, trust_remote_code=False))
-        except (OSError, ValueError) as error:
+            place = checkpoint.folder if checkpoint.on_hub else Path(source).expanduser()
+            return cls(checkpoint, family, AutoConfig.from_pretrained(place, trust_remote_code=False))
+        except Exception as error:  # its checks of a config raise classes of several libraries
             raise DHPError(
-                f"--hf-model {source} cannot be read ({error}). Name a folder or a hub model in transformers' own "
-                "format; for InternVL3, those whose names end in -hf."
+                f"transformers cannot read {checkpoint.config.source} ({error!s:.300}): correct it, or upgrade "
+                "transformers."
             ) from error
-        description._check()
-        return description
 
     @property
-    def text(self) -> Any:
-        return self.config.text_config
+    def text(self) -> PreTrainedConfig:
+        return self.config.get_text_config()
 
     @property
     def head_dim(self) -> int:
@@ -54,33 +65,89 @@ class ModelDescription:
     def tied(self) -> bool:
         return bool(self.config.tie_word_embeddings)
 
+    @cached_property
+    def encoder(self) -> registry.Encoder | None:
+        return self.family.encoder(self.checkpoint) if self.family.encoder else None
+
     @property
-    def tower(self) -> type[VisionTower]:
-        module, name = _TOWERS[self.config.model_type]
-        return getattr(importlib.import_module(f"megatron_dhp.families.{module}.tower"), name)
+    def tower(self) -> type[VisionTower] | None:
+        return registry.load(self.family.tower) if self.family.tower else None
 
     @property
     def longest_sample(self) -> int | None:
-        """Past its trained length, dynamic scaling would make positions depend on a sample's length."""
+        """The limit that dynamic rotary scaling sets: past it, positions would depend on a sample's length."""
         return self.text.max_position_embeddings if self.text.rope_parameters["rope_type"] == "dynamic" else None
 
-    def with_tied_embeddings(self, tied: bool) -> "ModelDescription":
+    def with_tied_embeddings(self, tied: bool) -> ModelDescription:
         config = copy.deepcopy(self.config)
-        config.tie_word_embeddings = config.text_config.tie_word_embeddings = tied
-        return ModelDescription(self.source, config)
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = tied
+        return replace(self, config=config)
+
+    def empty_model(self) -> PreTrainedModel:
+        """Transformers' model, on the meta device."""
+        from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+        auto_model = AutoModelForImageTextToText if self.family.tower else AutoModelForCausalLM
+        with torch.device("meta"):
+            return auto_model.from_config(copy.deepcopy(self.config))
+
+    @cached_property
+    def _shared_empty_model(self) -> PreTrainedModel:
+        return self.empty_model()
+
+    @cached_property
+    def shapes(self) -> Mapping[str, tuple[int, ...]]:
+        """The shape of each of transformers' tensors, by its plain name."""
+        return {
+            self.plain_name(key): tuple(tensor.shape) for key, tensor in self._shared_empty_model.state_dict().items()
+        }
+
+    def plain_name(self, key: str) -> str:
+        """A tensor's name in transformers' model, less the leading "model.", however a file spells it."""
+        key = key.removeprefix("model.")
+        for stored, plain in self.family.stored_prefixes.items():
+            if key.startswith(stored):
+                return plain + key.removeprefix(stored)
+        return key
+
+    @cached_property
+    def embedding(self) -> str:
+        """The plain name of the word embeddings."""
+        for name in self.shapes:
+            if name.endswith(_EMBEDDING):
+                return name
+        raise DHPError(f"{self.checkpoint.name} has no tensor {_EMBEDDING}: its family needs a decoder like Llama's.")
+
+    @property
+    def decoder_prefix(self) -> str:
+        return self.embedding.removesuffix(_EMBEDDING)
+
+    @cached_property
+    def padding_token(self) -> int | None:
+        return self._shared_empty_model.get_input_embeddings().padding_idx
+
+    def layers_have(self, tensor: str) -> bool:
+        return f"{self.decoder_prefix}layers.0.{tensor}" in self.shapes
+
+    @property
+    def has_output_biases(self) -> bool:
+        return self.layers_have("self_attn.o_proj.bias") or self.layers_have("mlp.down_proj.bias")
+
+    def rotary_frequencies(self) -> tuple[Tensor, float]:
+        """The angle a position of each pair of channels, and the factor by which rotation lengthens them."""
+        from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+        rotary, width = self.text.rope_parameters, self.head_dim
+        if rotary["rope_type"] != "default":
+            return ROPE_INIT_FUNCTIONS[rotary["rope_type"]](self.text)
+        return 1.0 / rotary["rope_theta"] ** (torch.arange(0, width, 2, dtype=torch.float32) / width), 1.0
 
     def rotary_axes(self) -> np.ndarray:
-        """Which axis of the positions (time, height, width) turns each pair of channels."""
-        axes = np.zeros(self.head_dim // 2, dtype=np.int64)
-        if self.config.model_type == "qwen3_vl":
-            sections = self.text.rope_parameters.get("mrope_section", (24, 20, 20))
-            for axis in (1, 2):
-                axes[axis : 3 * sections[axis] : 3] = axis
-        return axes
+        """Which axis of the positions turns each pair of channels."""
+        return (self.tower or VisionTower).rotary_axes(self.config, self.head_dim // 2)
 
-    def megatron_arguments(self) -> dict[str, Any]:
+    def megatron_arguments(self) -> dict[str, object]:
         text = self.text
-        qk_norm, qkv_bias = _LANGUAGE_MODELS[text.model_type]
         return {
             "num_layers": text.num_hidden_layers,
             "hidden_size": text.hidden_size,
@@ -93,9 +160,9 @@ class ModelDescription:
             "normalization": "RMSNorm",
             "layernorm_epsilon": text.rms_norm_eps,
             "swiglu": True,
-            "add_bias_linear": False,
-            "add_qkv_bias": qkv_bias,
-            "qk_layernorm": qk_norm,
+            "add_bias_linear": self.has_output_biases,
+            "add_qkv_bias": self.has_output_biases or self.layers_have("self_attn.q_proj.bias"),
+            "qk_layernorm": self.layers_have("self_attn.q_norm.weight"),
             "position_embedding_type": "rope",
             "rotary_base": int(text.rope_parameters["rope_theta"]),
             "rotary_percent": 1.0,
@@ -103,19 +170,3 @@ class ModelDescription:
             "untie_embeddings_and_output_weights": not self.tied,
             "num_experts": None,
         }
-
-    def _check(self) -> None:
-        self._require("model_type", self.config.model_type, tuple(_TOWERS))
-        self._require("text_config.model_type", self.text.model_type, tuple(_LANGUAGE_MODELS))
-        self._require("text_config.hidden_act", self.text.hidden_act, ("silu",))
-        self._require("text_config.rope_type", self.text.rope_parameters["rope_type"], ("default", "dynamic"))
-        for switch in ("attention_bias", "use_sliding_window"):
-            self._require(f"text_config.{switch}", getattr(self.text, switch, False), (False,))
-        self._require("text_config.attention_dropout", self.text.attention_dropout, (0,))
-
-    def _require(self, key: str, value: object, supported: tuple[object, ...]) -> None:
-        if value not in supported:
-            raise DHPError(
-                f"the config of {self.source} has {key} = {value!r}, and only {' or '.join(map(repr, supported))} is "
-                "supported: use a dense Qwen3-VL or an InternVL3 checkpoint in transformers' own format."
-            )

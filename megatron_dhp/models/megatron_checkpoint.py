@@ -1,19 +1,22 @@
-"""Reads the model's tensors from a Megatron distributed checkpoint, in one process, running none of its pickles."""
+"""Reads a run's checkpoint, in one process and running none of its pickles: its tensors, and where it started."""
 
+import json
 import pickle
 import re
 import warnings
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+from typing_extensions import Self
 
 from megatron_dhp.errors import DHPError
-from megatron_dhp.files import read_text
+from megatron_dhp.files import OWN_FILE, load_json, read_text, write_output
 
+_ORIGIN, _ORIGIN_VERSION = "megatron_dhp.json", 1
 _LATEST = "latest_checkpointed_iteration.txt"
 _MODEL_KEY = re.compile(r"(tower|embedding|decoder|output_layer)\.")
 _STACKED_KEY = re.compile(r"decoder\.layers\.(\D.*)")
@@ -28,8 +31,31 @@ _TABLE_OF_CONTENTS = {
 }
 
 
+@dataclass(frozen=True)
+class Origin:
+    """A note beside a run's checkpoints on what it started from, since Megatron's own record of that is a pickle."""
+
+    hf_model: str
+    data: str | None  # the fingerprint of the training corpus
+    dimensions: dict[str, object]  # under the names of Megatron's arguments
+
+    def save(self, folder: Path) -> None:
+        with write_output(folder / _ORIGIN, OWN_FILE) as file:
+            json.dump({"version": _ORIGIN_VERSION, **asdict(self)}, file, indent=2)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self | None:
+        path = folder / _ORIGIN
+        if not path.is_file():
+            return None
+        note = load_json(path)
+        if not isinstance(note, dict) or note.get("version") != _ORIGIN_VERSION or "hf_model" not in note:
+            raise DHPError(f"{path} is not of version {_ORIGIN_VERSION}: upgrade megatron-dhp, or delete the file.")
+        return cls(str(note["hf_model"]), note.get("data"), dict(note.get("dimensions") or {}))
+
+
 def find_iteration(folder: Path, iteration: int | None) -> Path:
-    """`folder` is what --save named, or one iteration's folder inside it."""
+    """Find one iteration's folder, by default the latest. `folder` is what --save named, or is that one already."""
     if iteration is not None:
         folder = folder / f"iter_{iteration:07d}"
     elif (folder / _LATEST).is_file():
@@ -68,7 +94,7 @@ def read_parameters(folder: Path) -> dict[str, Tensor]:
 
 
 class _Reader(dcp.FileSystemReader):
-    def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+    def read_metadata(self, *args: object, **kwargs: object) -> dcp.Metadata:
         path = Path(self.path, ".metadata")
         try:
             with path.open("rb") as file:
@@ -83,13 +109,13 @@ class _Reader(dcp.FileSystemReader):
 class _Contents(pickle.Unpickler):
     """The format is torch's, and a pickle. Only its plain records are built; whatever else it names does nothing."""
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         return super().find_class(module, name) if name in _TABLE_OF_CONTENTS.get(module, ()) else _Inert
 
 
-class _Inert(dict[Any, Any]):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+class _Inert(dict[object, object]):
+    def __init__(self, *args: object, **kwargs: object) -> None:
         pass
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         pass

@@ -7,69 +7,51 @@ import torch
 from torch import Tensor
 
 from megatron_dhp.errors import DHPError
-from megatron_dhp.files import load_json
-from megatron_dhp.models.weights import EMBEDDING, HEAD
+from megatron_dhp.hf_checkpoint import Checkpoint
+from megatron_dhp.models.description import HEAD, ModelDescription
 
 _ROWS_COMPARED = 4096
-_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 
 
-def plain_name(key: str) -> str:
-    """One name for a tensor that checkpoints spell with or without "model.", before or after "language_model."."""
-    key = key.removeprefix("model.").replace("language_model.model.", "language_model.", 1)
-    return key.replace("language_model.lm_head.", "lm_head.", 1)
-
-
-def checkpoint_folder(source: str, patterns: list[str]) -> Path:
-    """A folder as it is. Of a hub name, the files that match are downloaded into the hub's cache."""
-    if Path(source).is_dir():
-        return Path(source)
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(source, allow_patterns=patterns))
-    except Exception as error:
-        raise DHPError(f"--hf-model {source} cannot be downloaded ({error}): name a local folder.") from error
-
-
-def weight_files(source: str) -> list[Path]:
-    """Only safetensors, which hold no code."""
-    folder = checkpoint_folder(source, ["*.safetensors", _INDEX])
-    names = sorted(set(load_json(folder / _INDEX)["weight_map"].values())) if (folder / _INDEX).exists() else [_SINGLE]
+def weight_files(checkpoint: Checkpoint) -> list[Path]:
+    """Find or download the weights. Only safetensors are taken, which hold no code."""
+    index = checkpoint.json("model.safetensors.index.json").section("weight_map")
+    names = sorted({str(name) for name in index.values()}) or ["model.safetensors"]
+    checkpoint.fetch(names)
     for name in names:
-        if not (folder / name).is_file():
+        if not (checkpoint.folder / name).is_file():
             raise DHPError(
-                f"--hf-model {source} lacks the weights file {name}: download it, convert the weights to "
+                f"--hf-model {checkpoint.name} lacks the weights file {name}: download it, convert the weights to "
                 "safetensors, or add --random-init to train from scratch."
             )
-    return [folder / name for name in names]
+    return [checkpoint.folder / name for name in names]
 
 
 class StoredWeights:
-    """Maps the files, so a rank reads only the tensors that it is asked for."""
+    """Reads a checkpoint's tensors by their plain names. The files are mapped, so a rank reads only those it needs."""
 
-    def __init__(self, source: str, *, tied: bool) -> None:
+    def __init__(self, description: ModelDescription) -> None:
         from safetensors import SafetensorError, safe_open
 
-        self._source, self._tied = source, tied
+        self._source, self._embedding, self._tied = description.checkpoint.name, description.embedding, description.tied
         self._places = {}
-        for path in weight_files(source):
+        for path in weight_files(description.checkpoint):
             try:
                 file = safe_open(path, framework="pt")
             except SafetensorError as error:
                 raise DHPError(f"{path} is not a whole safetensors file ({error}): download it again.") from error
-            self._places.update({plain_name(key): (file, key) for key in file.keys()})  # noqa: SIM118
+            self._places.update({description.plain_name(key): (file, key) for key in file.keys()})  # noqa: SIM118
 
     def has_own_head(self) -> bool:
         """Whether the output matrix is unlike the embedding. Transformers then unties them, whatever the config."""
-        if HEAD not in self._places or EMBEDDING not in self._places:
+        if HEAD not in self._places or self._embedding not in self._places:
             return False
-        head, embedding = (file.get_slice(key) for file, key in (self._places[HEAD], self._places[EMBEDDING]))
+        head, embedding = (file.get_slice(key) for file, key in (self._places[HEAD], self._places[self._embedding]))
         return not torch.equal(head[:_ROWS_COMPARED], embedding[:_ROWS_COMPARED])
 
     def __call__(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if name == HEAD and name not in self._places and self._tied:
-            name = EMBEDDING  # the user unties them, and both start alike
+        if self._tied and name not in self._places:  # files keep either one of a tied pair
+            name = {HEAD: self._embedding, self._embedding: HEAD}.get(name, name)
         if name not in self._places:
             raise DHPError(f"{self._source} has no tensor {name}, which its config calls for: check the download.")
         file, key = self._places[name]
@@ -83,7 +65,7 @@ class StoredWeights:
 
 
 def seeded_weights(name: str, shape: tuple[int, ...], *, seed: int, deviation: float) -> Tensor:
-    """Each tensor has a seed of its own, so the model is the same under every parallel layout."""
+    """Draw a random tensor. Each has a seed of its own, so the model is the same under every parallel layout."""
     if len(shape) == 1:
         return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))

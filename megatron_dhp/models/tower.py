@@ -1,9 +1,11 @@
 """What the vision towers of all families have in common."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -11,7 +13,10 @@ from typing_extensions import Self
 
 from megatron_dhp.batch.packing import Pixels
 from megatron_dhp.batch.sample import Frame
-from megatron_dhp.planner import VisionShape
+from megatron_dhp.registry import Encoder
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
 
 Normalize = Callable[[Tensor, torch.dtype, bool], Tensor]
 
@@ -27,37 +32,55 @@ class Tuning:
 
 
 class VisionTower(nn.Module):
-    """Transformers' encoder and projector. Their parameters keep transformers' names, less the leading "model."."""
+    """Transformers' encoder and projector. Their parameters keep transformers' names, less the leading "model.".
 
-    def __init__(self, config: Any, normalize: Normalize) -> None:
+    A family's tower defines `blocks`, `projector` and `forward`. The defaults of the rest suit an encoder of square
+    tiles before a language model with one axis of positions.
+    """
+
+    def __init__(self, config: "PreTrainedConfig", encoder: Encoder, normalize: Normalize) -> None:
         super().__init__()
-        self.hf_config, self.normalize = config, normalize
-
-    @classmethod
-    def deepstack_levels(cls, config: Any) -> int:
-        """Further feature sets, added after the first decoder layers."""
-        return 0
-
-    @classmethod
-    def shape(cls, config: Any, tuning: Tuning, patches_per_frame: int) -> VisionShape:
-        raise NotImplementedError
-
-    def smallest_frame(self) -> tuple[int, int, int]:
-        raise NotImplementedError
-
-    def typical_frame(self, patches: int) -> Frame:
-        """A frame of about that many patches, for calibration."""
-        raise NotImplementedError
+        self.hf_config, self.dimensions, self.normalize = config, encoder, normalize
 
     def blocks(self) -> Sequence[nn.Module]:
+        """The encoder's layers, which --recompute-encoder recomputes."""
         raise NotImplementedError
 
     def projector(self) -> Sequence[nn.Module]:
+        """The modules that --freeze-projector freezes. --freeze-encoder freezes all others."""
         raise NotImplementedError
 
     def forward(self, pixels: Sequence[Pixels]) -> Tensor:
         """The features [tokens, 1 + deepstack levels, hidden] of these frames, in their order."""
         raise NotImplementedError
+
+    @classmethod
+    def rotary_axes(cls, config: "PreTrainedConfig", pairs: int) -> np.ndarray:
+        """Which axis of a sample's positions turns each of the language model's pairs of channels."""
+        return np.zeros(pairs, dtype=np.int64)
+
+    def smallest_frame(self) -> tuple[int, int, int]:
+        """Its pictures, height and width."""
+        return 1, self.dimensions.tile, self.dimensions.tile
+
+    def typical_frame(self, patches: int) -> Frame:
+        """A frame of about that many patches, for calibration."""
+        shape, patch = self.smallest_frame(), self.dimensions.patch
+        in_tile = (shape[1] // patch) * (shape[2] // patch)
+        return Frame(0, in_tile // self.dimensions.patches_per_token, in_tile, shape)
+
+    def pixel_values(self, pixels: Sequence[Pixels]) -> Tensor:
+        """The frames as the encoder takes them, one after another."""
+        return torch.cat([self.normalize(frames, self.dtype, video) for frames, video in pixels])
+
+    def vision_modules(self) -> "PreTrainedModel":
+        """Transformers' model with an empty language model, since it initialises a projector only as part of one."""
+        from transformers import MODEL_MAPPING
+
+        config = copy.deepcopy(self.hf_config)
+        text = config.text_config
+        text.num_hidden_layers, text.layer_types, text.vocab_size, text.pad_token_id = 0, [], 1, None
+        return MODEL_MAPPING[type(config)](config)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -76,7 +99,7 @@ class VisionTower(nn.Module):
                 block.forward = _recomputed(block.forward)  # type: ignore[method-assign]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Megatron casts a whole model to 16 bits, which would round the rotary frequencies; buffers only move."""
+        """Move buffers but never cast them: Megatron's cast of a model to 16 bits would round rotary frequencies."""
         buffers = [(module, name, b) for module in self.modules() for name, b in module.named_buffers(recurse=False)]
         super()._apply(fn, recurse)
         for module, name, before in buffers:
@@ -84,5 +107,5 @@ class VisionTower(nn.Module):
         return self
 
 
-def _recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
+def _recomputed(forward: Callable[..., object]) -> Callable[..., object]:
     return lambda *args, **kwargs: checkpoint(forward, *args, use_reentrant=False, **kwargs)

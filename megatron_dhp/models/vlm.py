@@ -1,34 +1,38 @@
-"""A vision tower before Megatron's `GPTModel`, on one rank's share of a pack."""
+"""Megatron's `GPTModel`, behind a vision tower if the family has one, on one rank's share of a pack."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
 from megatron_dhp.batch.packing import Pixels
 from megatron_dhp.batch.routing import FrameRoute
 from megatron_dhp.mcore.attention import PlannedPack
 from megatron_dhp.mcore.features import place_features
+from megatron_dhp.models.decoder import block_spec
 from megatron_dhp.models.description import ModelDescription
-from megatron_dhp.models.layers import block_spec
 from megatron_dhp.models.tower import Normalize, Tuning, VisionTower
 from megatron_dhp.runtime.device import upload
+from megatron_dhp.runtime.groups import GroupView
+
+_LayerOutput = tuple[Tensor, Tensor | None]  # hidden states, and the deepstack levels that are yet to be added
 
 
 class VisionLanguageModel(GPTModel):
-    """Deepstack features ride in the layers' `context` argument, which Megatron's recompute carries as an input.
+    """One pipeline stage of any family's model.
 
+    Deepstack features ride in the layers' `context` argument, which Megatron's recompute carries as an input.
     Levels that are meant for a later pipeline stage follow the hidden states there, as further rows.
     """
 
     def __init__(
         self,
-        config: Any,
+        config: TransformerConfig,
         description: ModelDescription,
         normalize: Normalize,
         *,
@@ -36,12 +40,15 @@ class VisionLanguageModel(GPTModel):
         tuning: Tuning,
         always_encode: bool,
         vp_stage: int | None = None,
-        **placement: Any,
+        **placement: object,
     ) -> None:
         """With `always_encode` a trainable tower runs in every micro-batch, as overlapped collectives need."""
+        frequencies, amplitude = description.rotary_frequencies()
+        if amplitude != 1:  # YaRN lengthens the rotated queries and keys, which comes to the same
+            config.softmax_scale = amplitude**2 / description.head_dim**0.5
         super().__init__(
             config,
-            block_spec(config, vp_stage),
+            block_spec(config, description, vp_stage),
             padded_vocab_size,
             description.text.max_position_embeddings,
             share_embeddings_and_output_weights=description.tied,
@@ -50,15 +57,16 @@ class VisionLanguageModel(GPTModel):
             **placement,
         )
         self.description, self.always_encode = description, always_encode
-        self.levels = description.tower.deepstack_levels(description.config)
+        self.levels = description.encoder.deepstack_levels if description.encoder else 0
         self.requires_grad_(not tuning.freeze_language)
         for layer in self.decoder.layers:
             if layer.layer_number <= self.levels:
                 layer.register_forward_hook(_add_deepstack)
         self._received: Tensor | None = None
-        self._rotary: tuple[Tensor, Tensor] | None = None
-        if self.pre_process:
-            self._add_tower(description.tower(description.config, normalize), tuning)
+        # Not buffers, which Megatron would cast to 16 bits.
+        self._frequencies, self._axes = frequencies, torch.from_numpy(description.rotary_axes())
+        if self.pre_process and description.tower and description.encoder:
+            self._add_tower(description.tower(description.config, description.encoder, normalize), tuning)
 
     def _add_tower(self, tower: VisionTower, tuning: Tuning) -> None:
         tower.tune(tuning)
@@ -69,7 +77,7 @@ class VisionLanguageModel(GPTModel):
         # First among the modules, since Megatron gathers parameter buckets in the order of their registration.
         self._modules = {"tower": tower.to(self.config.params_dtype), **self._modules}  # type: ignore[has-type]
 
-    def set_input_tensor(self, input_tensor: Any) -> None:
+    def set_input_tensor(self, input_tensor: Tensor | list[Tensor | None] | None) -> None:
         self._received = input_tensor[0] if isinstance(input_tensor, list) else input_tensor
 
     def forward(
@@ -102,7 +110,7 @@ class VisionLanguageModel(GPTModel):
             return output
         return torch.cat([output, deepstack[layers:].flatten(0, 1)])
 
-    def compute_language_model_loss(self, labels: Tensor, logits: Tensor, **options: Any) -> Any:
+    def compute_language_model_loss(self, labels: Tensor, logits: Tensor, **options: object) -> Tensor:
         """The rows that pad the vocabulary for TP are no words, and must take no probability."""
         words = self.description.text.vocab_size - self.pg_collection.tp.rank() * logits.shape[-1]
         if words < logits.shape[-1]:
@@ -111,11 +119,12 @@ class VisionLanguageModel(GPTModel):
         return super().compute_language_model_loss(labels, logits, **options)
 
     def _embed(
-        self, tokens: Tensor, route: FrameRoute | None, pixels: Sequence[Pixels], group: Any
+        self, tokens: Tensor, route: FrameRoute | None, pixels: Sequence[Pixels], group: GroupView
     ) -> tuple[Tensor, Tensor | None]:
         """Hidden states [rows, 1, hidden] and deepstack features [levels, rows, 1, hidden], both cut as TP wants."""
-        features = self._encode(pixels, tokens.device)
-        hidden = self.embedding(input_ids=tokens, position_ids=None)
+        if self.description.encoder is None:
+            return self._embed_words(tokens), None
+        features, hidden = self._encode(pixels, tokens.device), self._embed_words(tokens)
         if route is None:
             return hidden + features.sum(), None  # nothing, but it brings the tower and the loss into one graph
         features, is_vision, tp = place_features(features, route, group), route.is_vision, self.pg_collection.tp
@@ -126,6 +135,16 @@ class VisionLanguageModel(GPTModel):
             features = tensor_parallel.reduce_from_tensor_model_parallel_region(features, tp)
         hidden = torch.where(upload(is_vision, hidden.device)[:, None, None], features[:, :1], hidden)
         return hidden, features[:, 1:].transpose(0, 1).unsqueeze(2) if self.levels else None
+
+    def _embed_words(self, tokens: Tensor) -> Tensor:
+        """As in transformers, looking up the padding token gives no gradient. It is often the end of a turn too."""
+        hidden = self.embedding(input_ids=tokens, position_ids=None)
+        if (padding_token := self.description.padding_token) is None:
+            return hidden
+        rows, tp = tokens[0], self.pg_collection.tp
+        if self.config.sequence_parallel:
+            rows = rows.chunk(tp.size())[tp.rank()]
+        return torch.where((rows == padding_token)[:, None, None], hidden.detach(), hidden)
 
     def _encode(self, pixels: Sequence[Pixels], device: torch.device) -> Tensor:
         tower = self.tower
@@ -153,16 +172,12 @@ class VisionLanguageModel(GPTModel):
         return None, received[rows:].unflatten(0, (-1, rows))
 
     def _angles(self, positions: Tensor) -> Tensor:
-        if self._rotary is None:  # not buffers, which Megatron would cast to 16 bits
-            width, base = self.description.head_dim, self.description.text.rope_parameters["rope_theta"]
-            frequencies = 1.0 / base ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
-            self._rotary = frequencies.to(positions.device), upload(self.description.rotary_axes(), positions.device)
-        frequencies, axes = self._rotary
-        angles = positions.expand(3, -1)[axes].T.float() * frequencies
+        self._frequencies, self._axes = self._frequencies.to(positions.device), self._axes.to(positions.device)
+        angles = positions.expand(3, -1)[self._axes].T.float() * self._frequencies
         return torch.cat([angles, angles], dim=-1)[:, None, None]
 
 
-def _add_deepstack(layer: nn.Module, args: Any, output: tuple[Tensor, Tensor | None]) -> Any:
+def _add_deepstack(layer: nn.Module, args: object, output: _LayerOutput) -> _LayerOutput | None:
     hidden, levels = output
     if levels is None:
         return None

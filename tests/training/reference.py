@@ -1,12 +1,17 @@
 """The oracle: transformers' own model, one whole sample at a time, under torch's Adam. No Megatron, no plan."""
 
 import torch
-from transformers import AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from megatron_dhp.data.corpus import open_corpus
 from megatron_dhp.data.processors import load_processor
 from megatron_dhp.data.settings import DataSettings
 from tests.training.jobs import ADAM_EPSILON, BATCH, LEARNING_RATE, MOST_FRAMES, SEED, STEPS
+
+
+def load_model(folder):
+    sees = hasattr(AutoConfig.from_pretrained(folder), "vision_config")
+    return (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(folder, dtype=torch.float32)
 
 
 def corpus_of(folder, manifest):
@@ -23,7 +28,9 @@ def model_inputs(corpus, index, config):
         corpus.processor.normalize(torch.from_numpy(picture)[None], torch.float32, frame.video)
         for frame, picture in zip(sample.frames, corpus.decode(index, range(len(sample.frames))), strict=True)
     ]
-    if config.model_type == "internvl":
+    if config.model_type in ("idefics3", "smolvlm"):
+        return inputs | ({"pixel_values": torch.cat(pixels)[None]} if pixels else {})
+    if config.model_type != "qwen3_vl":
         return inputs | ({"pixel_values": torch.cat(pixels)} if pixels else {})
     inputs["mm_token_type_ids"] = (tokens == config.image_token_id) + 2 * (tokens == config.video_token_id)
     patch = config.vision_config.patch_size
@@ -40,7 +47,7 @@ def train_reference(folder, manifest, *, steps=STEPS, frozen=(), batches=None, w
 
     `frozen` are parts of parameter names. `batches` gives each step's (start, count) in the stream of samples.
     """
-    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).train()
+    model = load_model(folder).train()
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(not any(part in name for part in frozen))
     learning = {name: p for name, p in model.named_parameters() if p.requires_grad}

@@ -11,7 +11,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from megatron_dhp.cli import main
+from megatron_dhp.demo.tiny import write_tiny_model
 from megatron_dhp.errors import DHPError
+from megatron_dhp.models.description import ModelDescription
 from megatron_dhp.models.sources import StoredWeights
 from tests.training.jobs import PP2, TP2, assert_same_training, flags_for, refusals, train
 
@@ -68,10 +70,11 @@ def test_an_output_matrix_in_the_files_outranks_a_config_that_ties(checkpoint, m
 
 
 def test_missing_or_misshapen_weights_are_named(tmp_path):
+    description = ModelDescription.load(write_tiny_model(tmp_path, "internvl"))
     with pytest.raises(DHPError, match="--random-init"):
-        StoredWeights(str(tmp_path), tied=False)
+        StoredWeights(description)
     save_file({"language_model.model.norm.weight": torch.ones(3)}, tmp_path / "model.safetensors")
-    stored = StoredWeights(str(tmp_path), tied=False)
+    stored = StoredWeights(description)
     assert stored("language_model.norm.weight", (3,)).tolist() == [1, 1, 1]
     with pytest.raises(DHPError, match=r"shape \(3,\)"):
         stored("language_model.norm.weight", (4,))

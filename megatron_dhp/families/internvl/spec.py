@@ -2,7 +2,7 @@
 
 from megatron_dhp.errors import DHPError
 from megatron_dhp.hf_checkpoint import Checkpoint
-from megatron_dhp.registry import QWEN2, QWEN3, Encoder, Family, Preset
+from megatron_dhp.registry import Encoder, Family, Preset
 
 
 def _encoder(checkpoint: Checkpoint) -> Encoder:
@@ -31,12 +31,11 @@ def _preset(size: str, *, hidden: int, ffn: int, heads: int, kv_heads: int) -> P
 FAMILY = Family(
     name="internvl",
     model_types=("internvl",),
-    decoders={"qwen2": QWEN2, "qwen3": QWEN3},
+    decoders=("qwen2", "qwen3"),
     processor="megatron_dhp.families.internvl.processor:InternVLProcessor",
     tower="megatron_dhp.families.internvl.tower:InternVLTower",
     encoder=_encoder,
     tiny="megatron_dhp.families.internvl.tiny:tiny_model",
-    decoder_prefix="language_model.",
     stored_prefixes={"language_model.model.": "language_model.", "language_model.lm_head.": "lm_head."},
     presets={
         "internvl3-2b": _preset("2B", hidden=1536, ffn=8960, heads=12, kv_heads=2),

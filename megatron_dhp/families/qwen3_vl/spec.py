@@ -1,7 +1,7 @@
 """Qwen3-VL, dense: what the registry knows of it."""
 
 from megatron_dhp.hf_checkpoint import Checkpoint
-from megatron_dhp.registry import BRIDGE, QWEN3, Encoder, Family, Preset
+from megatron_dhp.registry import BRIDGE, Encoder, Family, Preset
 
 
 def _encoder(checkpoint: Checkpoint) -> Encoder:
@@ -32,12 +32,11 @@ def _preset(size: str, *, layers: int, hidden: int, ffn: int, heads: int, small:
 FAMILY = Family(
     name="qwen3_vl",
     model_types=("qwen3_vl",),
-    decoders={"qwen3_vl_text": QWEN3},
+    decoders=("qwen3_vl_text",),
     processor="megatron_dhp.families.qwen3_vl.processor:Qwen3VLProcessor",
     tower="megatron_dhp.families.qwen3_vl.tower:Qwen3VLTower",
     encoder=_encoder,
     tiny="megatron_dhp.families.qwen3_vl.tiny:tiny_model",
-    decoder_prefix="language_model.",
     presets={
         "qwen3-vl-2b": _preset("2B", layers=28, hidden=2048, ffn=6144, heads=16, small=True),
         "qwen3-vl-4b": _preset("4B", layers=36, hidden=2560, ffn=9728, heads=32, small=True),

@@ -1,60 +1,42 @@
-"""Qwen3-VL's vision tower."""
+"""Qwen3-VL's vision tower.
+
+It runs transformers' modules one by one. Their whole encoder derives each frame's geometry on the device, reading
+sizes back as it goes; here that is done on the host, once for each size.
+"""
 
 import math
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers.models.qwen3_vl.modeling_qwen3_vl import Qwen3VLVisionModel, apply_rotary_pos_emb_vision
-from transformers.vision_utils import get_vision_interpolation_indices_and_weights, get_vision_position_ids
+from transformers.models.qwen3_vl.modeling_qwen3_vl import (
+    Qwen3VLConfig,
+    Qwen3VLVisionAttention,
+    Qwen3VLVisionModel,
+    apply_rotary_pos_emb_vision,
+)
 
 from megatron_dhp.batch.packing import Pixels
 from megatron_dhp.batch.sample import Frame
-from megatron_dhp.models.tower import Normalize, Tuning, VisionTower
-from megatron_dhp.planner import VisionShape
+from megatron_dhp.models.tower import Normalize, VisionTower
+from megatron_dhp.registry import Encoder
 from megatron_dhp.runtime.device import upload
 
 
 class Qwen3VLTower(VisionTower):
-    def __init__(self, config: Any, normalize: Normalize) -> None:
-        super().__init__(config, normalize)
-        self.visual = Qwen3VLVisionModel(config.vision_config)
-        embedding = self.visual.patch_embed.proj
-        embedding.forward = partial(_embed_patches, embedding)
+    def __init__(self, config: Qwen3VLConfig, encoder: Encoder, normalize: Normalize) -> None:
+        super().__init__(config, encoder, normalize)
+        vision = config.vision_config
+        self.visual = Qwen3VLVisionModel(vision)
         for block in self.visual.blocks:
             block.attn.forward = partial(_attend_within_frames, block.attn)
-
-    @classmethod
-    def deepstack_levels(cls, config: Any) -> int:
-        return len(config.vision_config.deepstack_visual_indexes)
-
-    @classmethod
-    def shape(cls, config: Any, tuning: Tuning, patches_per_frame: int) -> VisionShape:
-        vision = config.vision_config
-        return VisionShape(
-            layers=vision.depth,
-            hidden=vision.hidden_size,
-            ffn_hidden=vision.intermediate_size,
-            patch_width=vision.in_channels * vision.temporal_patch_size * vision.patch_size**2,
-            patches_per_frame=patches_per_frame,
-            trainable=not tuning.freeze_encoder,
-            recompute=tuning.recompute_encoder,
-        )
-
-    def smallest_frame(self) -> tuple[int, int, int]:
-        side = self.visual.patch_size * self.visual.spatial_merge_size
-        return 1, side, side
-
-    def typical_frame(self, patches: int) -> Frame:
-        merged, side = self.visual.spatial_merge_size**2, self.smallest_frame()[1]
-        down = max(1, math.isqrt(patches // merged))
-        across = max(1, round(patches / merged / down))
-        shape = (self.hf_config.vision_config.temporal_patch_size, down * side, across * side)
-        return Frame(0, down * across, down * across * merged, shape, video=True)
+        width = vision.hidden_size // vision.num_heads // 2  # a patch's row turns half of a head, its column the rest
+        base = (getattr(vision, "rope_parameters", None) or {}).get("rope_theta", 10000.0)
+        self.frequencies = nn.Buffer(1.0 / base ** (torch.arange(0, width, 2).float() / width), persistent=False)
 
     def blocks(self) -> Sequence[nn.Module]:
         return self.visual.blocks
@@ -63,50 +45,82 @@ class Qwen3VLTower(VisionTower):
         return [self.visual.merger, self.visual.deepstack_merger_list]
 
     def forward(self, pixels: Sequence[Pixels]) -> Tensor:
-        patch = self.visual.patch_size
+        visual, patch, merge = self.visual, self.dimensions.patch, self.dimensions.merge
+        hidden = _embed_patches(visual.patch_embed.proj, self.pixel_values(pixels))
         grids = [(len(frames), frames.shape[2] // patch, frames.shape[3] // patch) for frames, _ in pixels]
-        rows = torch.cat([self.normalize(frames, self.dtype, video) for frames, video in pixels])
-        # To the encoder, frames of one shape are one clip: it has no position in time.
-        runs = [(count, height * width) for count, height, width in grids]
-        grid = np.array(grids)
-        output = self.visual(rows, upload(grid, rows.device), frame_runs=runs, **self._geometry(grid, rows.device))
-        return torch.stack([output.pooler_output, *output.deepstack_features], dim=1)
+        side = math.isqrt(visual.pos_embed.num_embeddings)
+        geometries = [_geometry(height, width, merge, side) for count, height, width in grids for _ in range(count)]
+        places, corners, weights = (
+            upload(np.concatenate(part), hidden.device) for part in zip(*geometries, strict=True)
+        )
+        hidden = hidden + (visual.pos_embed(corners) * weights[:, :, None]).sum(1).to(hidden.dtype)
+        angles = (places[:, :, None] * self.frequencies).flatten(1).repeat(1, 2)
+        rotation, runs = (angles.cos(), angles.sin()), [(count, height * width) for count, height, width in grids]
+        mergers = dict(zip(visual.deepstack_visual_indexes, visual.deepstack_merger_list, strict=True))
+        deepstack = []
+        for number, block in enumerate(visual.blocks):
+            hidden = block(hidden, cu_seqlens=None, position_embeddings=rotation, frame_runs=runs)
+            if number in mergers:
+                deepstack.append(mergers[number](hidden))
+        return torch.stack([visual.merger(hidden), *deepstack], dim=1)
 
-    def _geometry(self, grid: np.ndarray, device: torch.device) -> dict[str, Any]:
-        """What transformers would derive from the grid on the device, reading sizes back as it goes."""
-        visual, patches = self.visual, grid[:, 1] * grid[:, 2]
-        how = visual.num_grid_per_side, visual.interpolation_mode, visual.interpolation_align_corners
-        frames = [_frame_geometry(height, width, visual.spatial_merge_size, *how) for _, height, width in grid.tolist()]
-        arrays = {
-            name: np.concatenate([np.tile(frame[name], (n, 1)) for frame, n in zip(frames, grid[:, 0], strict=True)])
-            for name in frames[0]
-        }
-        arrays["cu_seqlens"] = np.cumsum([0, *patches.repeat(grid[:, 0])], dtype=np.int32)
-        return {"max_seqlen": int(patches.max()), **{name: upload(array, device) for name, array in arrays.items()}}
+    @classmethod
+    def rotary_axes(cls, config: Qwen3VLConfig, pairs: int) -> np.ndarray:
+        """Time, height and width take turns, and time has the pairs that are left."""
+        axes, sections = (
+            np.zeros(pairs, np.int64),
+            config.text_config.rope_parameters.get("mrope_section", (24, 20, 20)),
+        )
+        for axis in (1, 2):
+            axes[axis : 3 * sections[axis] : 3] = axis
+        return axes
+
+    def smallest_frame(self) -> tuple[int, int, int]:
+        side = self.dimensions.patch * self.dimensions.merge
+        return 1, side, side
+
+    def typical_frame(self, patches: int) -> Frame:
+        merged, side = self.dimensions.patches_per_token, self.smallest_frame()[1]
+        down = max(1, math.isqrt(patches // merged))
+        across = max(1, round(patches / merged / down))
+        shape = (self.dimensions.frames_per_span, down * side, across * side)
+        return Frame(0, down * across, down * across * merged, shape, video=True)
+
+
+class _Geometry(NamedTuple):
+    """Where a frame's patches lie, in the encoder's order: token by token, then row by row within a token."""
+
+    places: np.ndarray  # [patches, 2]: row and column
+    corners: np.ndarray  # [patches, 4]: the learned position embeddings around each patch
+    weights: np.ndarray  # [patches, 4]: theirs in the bilinear mean
 
 
 @lru_cache(256)
-def _frame_geometry(height: int, width: int, merge: int, side: int, mode: str, corners: bool) -> dict[str, np.ndarray]:
-    grid = torch.tensor([[1, height, width]], device="cpu")
-    indices, weights = get_vision_interpolation_indices_and_weights(grid, side, mode, corners, merge)
-    positions = get_vision_position_ids(grid, merge)
-    return {"interp_indices": indices.numpy(), "interp_weights": weights.numpy(), "position_ids": positions.numpy()}
+def _geometry(height: int, width: int, merge: int, side: int) -> _Geometry:
+    """The learned embeddings are a square of this `side`, which is stretched over the frame from corner to corner."""
+    cells = np.indices((height, width)).reshape(2, height // merge, merge, width // merge, merge)
+    places = cells.transpose(1, 3, 2, 4, 0).reshape(-1, 2)
+    exact = places * (side - 1) / np.maximum([height - 1, width - 1], 1)
+    before, fraction = np.divmod(exact[:, None], 1)
+    steps = np.array([(0, 0), (0, 1), (1, 0), (1, 1)])
+    corners = np.minimum(before.astype(np.int64) + steps, side - 1) @ (side, 1)
+    return _Geometry(places, corners, np.where(steps, fraction, 1 - fraction).prod(2).astype(np.float32))
 
 
 def _embed_patches(convolution: nn.Conv3d, patches: Tensor) -> Tensor:
-    """The kernel covers a whole patch, so this is a matrix product, which is far faster than torch's Conv3d."""
+    """Apply the convolution as a matrix product: its kernel covers a whole patch, and Conv3d is far slower."""
     return functional.linear(patches.flatten(1), convolution.weight.flatten(1), convolution.bias)
 
 
 def _attend_within_frames(
-    attention: Any,
+    attention: Qwen3VLVisionAttention,
     hidden_states: Tensor,
     *,
     position_embeddings: tuple[Tensor, Tensor],
     frame_runs: Sequence[tuple[int, int]],
-    **unused: Any,
+    **unused: object,
 ) -> Tensor:
-    """One call for all frames of a size, where transformers reads the sizes back and makes a call for each frame."""
+    """Attend in one call for all frames of a size. Transformers reads the sizes back and makes a call for each."""
     q, k, v = attention.qkv(hidden_states).unflatten(1, (3, attention.num_heads, -1)).unbind(1)
     q, k = apply_rotary_pos_emb_vision(q, k, *position_embeddings)
     rows = [count * patches for count, patches in frame_runs]

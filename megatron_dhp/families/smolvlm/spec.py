@@ -1,7 +1,7 @@
 """SmolVLM (`idefics3`) and SmolVLM2 (`smolvlm`): what the registry knows of them."""
 
 from megatron_dhp.hf_checkpoint import Checkpoint
-from megatron_dhp.registry import LLAMA, Encoder, Family
+from megatron_dhp.registry import Encoder, Family
 
 
 def _encoder(checkpoint: Checkpoint) -> Encoder:
@@ -19,10 +19,9 @@ def _encoder(checkpoint: Checkpoint) -> Encoder:
 FAMILY = Family(
     name="smolvlm",
     model_types=("idefics3", "smolvlm"),
-    decoders={"llama": LLAMA},
+    decoders=("llama",),
     processor="megatron_dhp.families.smolvlm.processor:SmolVLMProcessor",
     tower="megatron_dhp.families.smolvlm.tower:SmolVLMTower",
     encoder=_encoder,
     tiny="megatron_dhp.families.smolvlm.tiny:tiny_model",
-    decoder_prefix="text_model.",
 )

@@ -1,11 +1,11 @@
 """Llama, Qwen2 and Qwen3, dense: what the registry knows of them."""
 
-from megatron_dhp.registry import BRIDGE, LLAMA, PRETRAIN_GPT, QWEN2, QWEN3, Family
+from megatron_dhp.registry import BRIDGE, PRETRAIN_GPT, Family
 
 FAMILY = Family(
     name="text",
     model_types=("llama", "qwen2", "qwen3"),
-    decoders={"llama": LLAMA, "qwen2": QWEN2, "qwen3": QWEN3},
+    decoders=("llama", "qwen2", "qwen3"),
     processor="megatron_dhp.families.text.processor:TextProcessor",
     tiny="megatron_dhp.families.text.tiny:tiny_model",
     other_hosts=(PRETRAIN_GPT, BRIDGE),
