@@ -1,15 +1,20 @@
 """`megatron-dhp check`: the start-up rules on a launch script's flags and recipes, with no GPU and no Megatron."""
 
 import argparse
+import dataclasses
 import difflib
 from collections.abc import Sequence
+from pathlib import Path
 
+from megatron_dhp import registry
 from megatron_dhp.config.dhp import DHPConfig, add_dhp_arguments
+from megatron_dhp.config.refusals import Refusal, Spelling, flag
 from megatron_dhp.config.rules import validate
 from megatron_dhp.config.unsupported import UNSUPPORTED, UNSUPPORTED_CHOICES, UNSUPPORTED_IN_SCRIPTS
 from megatron_dhp.data.settings import DataSettings, add_data_arguments
 from megatron_dhp.errors import DHPError
-from megatron_dhp.recipes.arguments import add_recipe_argument, apply_recipes, naming_sources
+from megatron_dhp.hf_checkpoint import Checkpoint, ConfigSection, open_checkpoint
+from megatron_dhp.recipes.arguments import add_recipe_argument, apply_recipes
 from megatron_dhp.recipes.files import shipped_recipes
 
 
@@ -18,18 +23,52 @@ def main(argv: Sequence[str]) -> int:
     args, others = parser.parse_known_args(argv)
     _refuse_misspelt(parser, others)
     supplied = apply_recipes(args, parser, argv, whole_parser=False)
+    checkpoint = _find_checkpoint(args.hf_model) if args.hf_model else None
+    if checkpoint:
+        registry.family_of(checkpoint)
+        _take_dimensions(args, checkpoint)
     if args.group_query_attention and args.num_query_groups is None:
         args.num_query_groups = 1  # Megatron's default
     # Megatron ignores --num-query-groups without the switch; alone, it can only mean the KV heads.
     args.group_query_attention |= args.num_attention_heads is None
-    with naming_sources(supplied):
-        dhp = DHPConfig.from_arguments(args)
-        DataSettings.from_arguments(args)
-        validate(args, dhp, world_size=args.world_size)
+    dhp = DHPConfig.from_arguments(args)
+    DataSettings.from_arguments(args)
+    if args.hf_model and "--hf-model" not in supplied:  # only pretrain_vlm.py has the flag, and it always plans
+        dhp = dataclasses.replace(dhp, enabled=True)
+    validate(args, dhp, world_size=args.world_size)
     print(f"ok: these flags meet every rule{' of --dhp' if dhp.enabled else ''}")
-    if dhp.enabled and args.attention_dropout is None:
+    if dhp.enabled and args.attention_dropout is None and not args.hf_model:
         print("note: Megatron's own scripts default to --attention-dropout 0.1, which --dhp refuses; give them 0")
     return 0
+
+
+def _find_checkpoint(name: str) -> Checkpoint | None:
+    """The checkpoint's config. None if it is out of reach, for a launch script may be checked away from its cluster."""
+    if Path(name).expanduser().exists():
+        return open_checkpoint(name)
+    for preset in registry.presets().values():
+        if preset.hub_name == name:
+            return Checkpoint(name, Path(), ConfigSection(preset.config, f"the config of {name}"))
+    try:
+        return open_checkpoint(name)
+    except DHPError as error:
+        print(f"not checked: the model's family and dimensions, as {error}")
+        return None
+
+
+def _take_dimensions(args: argparse.Namespace, checkpoint: Checkpoint) -> None:
+    """Give the rules the checkpoint's layers and heads. As in training, a flag that contradicts them is refused."""
+    dimensions = {
+        "num_layers": checkpoint.text.count("num_hidden_layers"),
+        "num_attention_heads": checkpoint.text.count("num_attention_heads"),
+        "num_query_groups": checkpoint.text.count("num_key_value_heads", "num_attention_heads"),
+    }
+    Spelling.of_arguments(args).refuse(
+        Refusal(name, getattr(args, name), f"but the checkpoint in {{hf_model}} has {count}", "drop it, or its recipe")
+        for name, count in dimensions.items()
+        if getattr(args, name) not in (None, count)
+    )
+    vars(args).update(dimensions, group_query_attention=True)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -42,6 +81,7 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument("--world-size", type=int, metavar="N", help="the number of ranks of the job")
+    parser.add_argument("--hf-model", metavar="NAME_OR_DIR", help="the checkpoint that pretrain_vlm.py starts from")
     add_data_arguments(add_recipe_argument(add_dhp_arguments(parser)))
     megatron = parser.add_argument_group("Megatron's flags that bear on a rule")
     for name in (
@@ -63,7 +103,7 @@ def _parser() -> argparse.ArgumentParser:
     megatron.add_argument("--transformer-impl", default="transformer_engine", metavar="NAME")
     megatron.add_argument("--context-parallel-algo", metavar="NAME", help="MindSpeed's")
     for name in sorted({name for name, _ in UNSUPPORTED_CHOICES}):
-        megatron.add_argument("--" + name.replace("_", "-"), nargs="+", metavar="NAME")
+        megatron.add_argument(flag(name), nargs="+", metavar="NAME")
     for feature in (*UNSUPPORTED, *UNSUPPORTED_IN_SCRIPTS):
         if feature.kind is bool:
             megatron.add_argument(feature.flag, dest=feature.name, action="store_true")

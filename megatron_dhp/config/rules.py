@@ -7,35 +7,37 @@ that `megatron-dhp check` parses. A rule whose inputs are absent is passed over.
 import importlib.metadata
 import math
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-from megatron_dhp.config.dhp import DHPConfig, describe
-from megatron_dhp.config.kernels import KERNEL_NAMES
+from megatron_dhp.config.dhp import DHPConfig
+from megatron_dhp.config.refusals import Refusal, Spelling
 from megatron_dhp.config.unsupported import unsupported_features
-from megatron_dhp.errors import DHPError
+from megatron_dhp.config.values import LARGEST_COUNT, Count, wanted
 
 COMM_TYPES = ("p2p", "all_gather", "a2a", "a2a+p2p")
 HIERARCHICAL = "a2a+p2p"
-_SIZES = "--hierarchical-context-parallel-sizes"
+_TP, _PP, _CP = "tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"
+_TYPE, _SIZES = "cp_comm_type", "hierarchical_context_parallel_sizes"
+_LARGEST_SUGGESTED_A2A = 128
 # The first Transformer Engine that runs each type at all, and the first that runs it on packed samples.
 _ENGINE_FOR_TYPE = {HIERARCHICAL: (1, 12)}
 _ENGINE_FOR_PACKED_TYPE = {"a2a": (2, 10), "all_gather": (2, 18), HIERARCHICAL: (2, 19)}
 
 
-def validate(settings: Any, dhp: DHPConfig | None = None, *, world_size: int | None = None) -> None:
+def validate(settings: object, dhp: DHPConfig | None = None, *, world_size: int | None = None) -> None:
     """Raise one `DHPError` that lists every broken rule."""
-    found = list(problems(settings, dhp or DHPConfig(), world_size))
-    if found:
-        raise DHPError("this configuration is refused:\n" + "\n".join(f"  - {problem}" for problem in found))
+    Spelling.of_arguments(settings).refuse(broken_rules(settings, dhp or DHPConfig(), world_size))
 
 
-def problems(settings: Any, dhp: DHPConfig, world_size: int | None) -> Iterator[str]:
+def require_hierarchy(settings: object) -> None:
+    """Apply the one rule that guards gradients even where DHP is off and nothing else is checked."""
+    Spelling.of_arguments(settings).refuse(missing_hierarchy(settings))
+
+
+def broken_rules(settings: object, dhp: DHPConfig, world_size: int | None) -> Iterator[Refusal]:
     bad_sizes = list(_parallel_sizes(settings, world_size))
     yield from bad_sizes
     yield from missing_hierarchy(settings)
-    if dhp.kernel not in KERNEL_NAMES:
-        yield f"{describe('kernel')} is {dhp.kernel!r}: choose one of {', '.join(KERNEL_NAMES)}."
     if not bad_sizes:
         yield from _static_context_parallelism(settings)
     if dhp.enabled:
@@ -47,146 +49,35 @@ def problems(settings: Any, dhp: DHPConfig, world_size: int | None) -> Iterator[
         yield from _transformer_engine(settings)
 
 
-def missing_hierarchy(settings: Any) -> Iterator[str]:
+def missing_hierarchy(settings: object) -> Iterator[Refusal]:
     if HIERARCHICAL in comm_types(settings) and not _hierarchy(settings):
-        yield (
-            f"--cp-comm-type has {HIERARCHICAL} but {_SIZES} is not set. Older stacks then turn context-parallel "
-            "communication off and train on broken gradients: give the sizes as A2A RING, whose product is "
-            f"--context-parallel-size ({_size(settings, 'context')}), or use p2p."
+        yield Refusal(
+            _SIZES,
+            None,
+            "but {cp_comm_type} has a2a+p2p. Older stacks then turn context-parallel communication off and train on "
+            "broken gradients",
+            "give the a2a size and the ring size, whose product is {context_parallel_size}, or use p2p",
         )
 
 
-def comm_types(settings: Any) -> list[str]:
-    given = getattr(settings, "cp_comm_type", None) or "p2p"
+def comm_types(settings: object) -> list[str]:
+    given = getattr(settings, _TYPE, None) or "p2p"
     return [given] if isinstance(given, str) else list(given)
 
 
-def kv_heads_per_rank(settings: Any) -> int | None:
-    """Megatron repeats a KV head where TP outnumbers them, so a rank has at least one."""
+def kv_heads_per_rank(settings: object) -> int | None:
+    """The KV heads of a tensor-parallel rank. Megatron repeats a head where TP outnumbers them, so at least one."""
     heads = getattr(settings, "num_query_groups", None)
     if heads is None or not getattr(settings, "group_query_attention", True):
         heads = getattr(settings, "num_attention_heads", None)
-    return None if heads is None else max(1, heads // _size(settings, "tensor_model"))
+    return None if heads is None else max(1, heads // _size(settings, _TP))
 
 
-def static_a2a_size(settings: Any) -> int | None:
+def static_a2a_size(settings: object) -> int | None:
     """The all-to-all size that the static configuration asks for, if it asks for one."""
     if sizes := _hierarchy(settings):
         return sizes[0]
-    return _size(settings, "context") if "a2a" in comm_types(settings) else None
-
-
-def _hierarchy(settings: Any) -> Any:
-    return getattr(settings, "hierarchical_context_parallel_sizes", None)
-
-
-def _size(settings: Any, kind: str) -> int:
-    size = getattr(settings, f"{kind}_parallel_size", None)
-    return 1 if size is None else size
-
-
-def _is_count(value: object) -> bool:
-    return type(value) is int and value > 0
-
-
-def _parallel_sizes(settings: Any, world_size: int | None) -> Iterator[str]:
-    sizes = {
-        f"--{kind.replace('_', '-')}-parallel-size": _size(settings, kind)
-        for kind in ("tensor_model", "pipeline_model", "context")
-    }
-    given = sizes if world_size is None else {**sizes, "the world size": world_size}
-    wrong = {name: size for name, size in given.items() if not _is_count(size)}
-    for name, size in wrong.items():
-        yield f"{name} is {size!r}: give a positive whole number."
-    if not wrong and world_size is not None and world_size % math.prod(sizes.values()):
-        product = " x ".join(f"{name} {size}" for name, size in sizes.items())
-        yield f"{world_size} ranks cannot be divided by {product}: change a size or the number of ranks."
-
-
-def _static_context_parallelism(settings: Any) -> Iterator[str]:
-    types, sizes, degree = comm_types(settings), _hierarchy(settings), _size(settings, "context")
-    for unknown in sorted({repr(kind) for kind in types if kind not in COMM_TYPES}):
-        yield f"--cp-comm-type has the unknown type {unknown}: choose among {', '.join(COMM_TYPES)}."
-    layers = getattr(settings, "num_layers", None)
-    if layers is not None and len(types) not in (1, layers):
-        yield f"--cp-comm-type lists {len(types)} types for {layers} layers: give one type, or one for each layer."
-
-    a2a_sizes = {"--context-parallel-size under --cp-comm-type a2a": degree} if "a2a" in types else {}
-    if sizes:
-        if not isinstance(sizes, list | tuple) or len(sizes) != 2 or not all(map(_is_count, sizes)):
-            yield f"{_SIZES} is {sizes!r}: give two positive whole numbers, the a2a size and then the ring size."
-        else:
-            a2a_sizes[f"the first of {_SIZES}"] = sizes[0]
-            if sizes[0] * sizes[1] != degree:
-                yield (
-                    f"{_SIZES} {sizes[0]} {sizes[1]} make {sizes[0] * sizes[1]} ranks, but --context-parallel-size "
-                    f"is {degree}: make their product equal to it."
-                )
-        if HIERARCHICAL not in types:
-            yield (
-                f"{_SIZES} is {sizes!r}, but no layer uses it (--cp-comm-type is {' '.join(map(str, types))}): "
-                f"add --cp-comm-type {HIERARCHICAL}, or drop the sizes."
-            )
-    for source, a2a in a2a_sizes.items():
-        yield from _a2a_divides_heads(settings, a2a, source)
-
-    length = getattr(settings, "seq_length", None)
-    if length is not None and degree > 1 and length % (2 * degree):
-        yield (
-            f"--seq-length {length} is not divisible by 2 x --context-parallel-size = {2 * degree}: "
-            f"use {length + -length % (2 * degree)}."
-        )
-
-
-def _a2a_divides_heads(settings: Any, a2a: int, source: str) -> Iterator[str]:
-    heads = kv_heads_per_rank(settings)
-    if heads is not None and heads % a2a:
-        allowed = ", ".join(str(size) for size in range(1, heads + 1) if heads % size == 0)
-        yield (
-            f"the a2a size {a2a} ({source}) does not divide the {heads} KV heads of a tensor-parallel rank: "
-            f"use an a2a size among {allowed}, and let the ring take the other ranks."
-        )
-
-
-def _planner_limits(settings: Any, dhp: DHPConfig, world_size: int | None) -> Iterator[str]:
-    if dhp.a2a_size is not None:
-        yield from _a2a_divides_heads(settings, dhp.a2a_size, describe("a2a_size"))
-        sizes = _hierarchy(settings)
-        if isinstance(sizes, list | tuple) and sizes and _is_count(sizes[0]) and dhp.a2a_size > sizes[0]:
-            yield f"{describe('a2a_size')} is {dhp.a2a_size}, over the bound {sizes[0]} that {_SIZES} sets: lower it."
-    if world_size is None:
-        return
-    pool = world_size // _size(settings, "tensor_model") // _size(settings, "pipeline_model")
-    for name in ("a2a_size", "static_degree"):
-        if (getattr(dhp, name) or 1) > pool:
-            yield f"{describe(name)} is {getattr(dhp, name)}, but the DP x CP pool has {pool} ranks: lower it."
-
-
-def _mindspeed(settings: Any) -> Iterator[str]:
-    """Only MindSpeed has this setting. Above CP 1 it wraps attention and cuts batches by its own static groups."""
-    algorithm, degree = getattr(settings, "context_parallel_algo", None), _size(settings, "context")
-    if algorithm is not None and degree != 1:
-        yield (
-            f"--context-parallel-size {degree} turns on MindSpeed's own {algorithm}, which cannot run beside --dhp: "
-            "set it to 1. DHP still forms groups from all data-parallel ranks."
-        )
-
-
-def _transformer_engine(settings: Any) -> Iterator[str]:
-    """Without DHP, static context parallelism runs inside Transformer Engine."""
-    if getattr(settings, "transformer_impl", "transformer_engine") != "transformer_engine":
-        return
-    installed = transformer_engine_version()
-    if installed is None or _size(settings, "context") == 1:
-        return
-    packed = any(getattr(settings, name, None) for name in ("sft", "use_varlen_dataset", "sequence_packing_scheduler"))
-    version = tuple(int(part) for part in re.findall(r"\d+", installed)[:2])
-    for kind, needed in (_ENGINE_FOR_PACKED_TYPE if packed else _ENGINE_FOR_TYPE).items():
-        if kind in comm_types(settings) and version < needed:
-            yield (
-                f"--cp-comm-type {kind}{' on packed samples' if packed else ''} needs Transformer Engine "
-                f"{needed[0]}.{needed[1]} or newer, and {installed} is installed: upgrade it, use p2p, or add --dhp."
-            )
+    return _size(settings, _CP) if "a2a" in comm_types(settings) else None
 
 
 def transformer_engine_version() -> str | None:
@@ -194,3 +85,121 @@ def transformer_engine_version() -> str | None:
         return importlib.metadata.version("transformer_engine")
     except importlib.metadata.PackageNotFoundError:
         return None
+
+
+def _hierarchy(settings: object) -> Sequence[int] | None:
+    return getattr(settings, _SIZES, None)
+
+
+def _size(settings: object, name: str) -> int:
+    size = getattr(settings, name, None)
+    return 1 if size is None else size
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and 0 < value <= LARGEST_COUNT
+
+
+def _is_pair_of_counts(sizes: object) -> bool:
+    return isinstance(sizes, list | tuple) and len(sizes) == 2 and all(map(_is_count, sizes))
+
+
+def _parallel_sizes(settings: object, world_size: int | None) -> Iterator[Refusal]:
+    sizes = {name: _size(settings, name) for name in (_TP, _PP, _CP)}
+    given = sizes if world_size is None else {**sizes, "world_size": world_size}
+    wrong = {name: size for name, size in given.items() if not _is_count(size)}
+    for name, size in wrong.items():
+        yield Refusal(name, size, remedy=f"give {wanted(Count)}")
+    if not wrong and world_size is not None and world_size % math.prod(sizes.values()):
+        others = " x ".join(f"{{{name}}} {sizes[name]}" for name in (_TP, _PP))
+        reason = f"and {world_size} ranks cannot be divided by that x {others}"
+        yield Refusal(_CP, sizes[_CP], reason, "change a size or the number of ranks")
+
+
+def _static_context_parallelism(settings: object) -> Iterator[Refusal]:
+    types, degree = comm_types(settings), _size(settings, _CP)
+    for unknown in dict.fromkeys(str(kind) for kind in types if kind not in COMM_TYPES):
+        yield Refusal(_TYPE, unknown, "an unknown type", f"choose among {', '.join(COMM_TYPES)}")
+    layers = getattr(settings, "num_layers", None)
+    if layers is not None and len(types) not in (1, layers):
+        yield Refusal(_TYPE, types, f"{len(types)} types for {layers} layers", "give one type, or one for each layer")
+    if "a2a" in types:
+        yield from _a2a_divides_heads(settings, degree, _CP, degree, " under {cp_comm_type} a2a")
+    yield from _hierarchy_fits(settings)
+    length = getattr(settings, "seq_length", None)
+    if length is not None and degree > 1 and length % (2 * degree):
+        reason = f"which is not divisible by 2 x {{context_parallel_size}} = {2 * degree}"
+        yield Refusal("seq_length", length, reason, f"use {length + -length % (2 * degree)}")
+
+
+def _hierarchy_fits(settings: object) -> Iterator[Refusal]:
+    if not (sizes := _hierarchy(settings)):
+        return
+    if not _is_pair_of_counts(sizes):
+        yield Refusal(_SIZES, sizes, remedy="give two positive whole numbers, the a2a size and then the ring size")
+    else:
+        if math.prod(sizes) != (degree := _size(settings, _CP)):
+            reason = f"which make {math.prod(sizes)} ranks, but {{context_parallel_size}} is {degree}"
+            yield Refusal(_SIZES, sizes, reason, "make their product equal to it")
+        yield from _a2a_divides_heads(settings, sizes[0], _SIZES, sizes)
+    if HIERARCHICAL not in comm_types(settings):
+        yield Refusal(_SIZES, sizes, "but no layer uses it", "set {cp_comm_type} to a2a+p2p, or drop the sizes")
+
+
+def _a2a_divides_heads(settings: object, a2a: int, setting: str, value: object, when: str = "") -> Iterator[Refusal]:
+    heads = kv_heads_per_rank(settings)
+    if heads is not None and heads % a2a:
+        allowed = ", ".join(str(size) for size in range(1, _LARGEST_SUGGESTED_A2A + 1) if heads % size == 0)
+        yield Refusal(
+            setting,
+            value,
+            f"and the a2a size {a2a}{when} does not divide the {heads} KV heads of a tensor-parallel rank",
+            f"use an a2a size among {allowed}, and let the ring take the other ranks",
+        )
+
+
+def _planner_limits(settings: object, dhp: DHPConfig, world_size: int | None) -> Iterator[Refusal]:
+    if dhp.a2a_size is not None:
+        yield from _a2a_divides_heads(settings, dhp.a2a_size, "dhp_a2a_size", dhp.a2a_size)
+        sizes = _hierarchy(settings)
+        if sizes and _is_pair_of_counts(sizes) and dhp.a2a_size > sizes[0]:
+            reason = f"over the bound {sizes[0]} that {{hierarchical_context_parallel_sizes}} sets"
+            yield Refusal("dhp_a2a_size", dhp.a2a_size, reason, "lower it")
+    if world_size is None:
+        return
+    pool = world_size // _size(settings, _TP) // _size(settings, _PP)
+    for name, size in (("dhp_a2a_size", dhp.a2a_size), ("dhp_static_degree", dhp.static_degree)):
+        if size and size > pool:
+            yield Refusal(name, size, f"but the DP x CP pool has {pool} ranks", "lower it")
+
+
+def _mindspeed(settings: object) -> Iterator[Refusal]:
+    """Refuse CP above 1 under MindSpeed, which then wraps attention and cuts batches by its own static groups."""
+    is_mindspeed = getattr(settings, "context_parallel_algo", None) is not None
+    if is_mindspeed and (degree := _size(settings, _CP)) != 1:
+        yield Refusal(
+            _CP,
+            degree,
+            "which turns on MindSpeed's own {context_parallel_algo}, and that cannot run beside {dhp}",
+            "set it to 1. DHP still forms groups from all data-parallel ranks",
+        )
+
+
+def _transformer_engine(settings: object) -> Iterator[Refusal]:
+    """Refuse a type that the installed Transformer Engine lacks: without DHP, it runs context parallelism."""
+    if getattr(settings, "transformer_impl", "transformer_engine") != "transformer_engine":
+        return
+    installed = transformer_engine_version()
+    if installed is None or _size(settings, _CP) == 1:
+        return
+    packed = any(getattr(settings, name, None) for name in ("sft", "use_varlen_dataset", "sequence_packing_scheduler"))
+    version = tuple(int(part) for part in re.findall(r"\d+", installed)[:2])
+    for kind, needed in (_ENGINE_FOR_PACKED_TYPE if packed else _ENGINE_FOR_TYPE).items():
+        if kind in comm_types(settings) and version < needed:
+            yield Refusal(
+                _TYPE,
+                kind,
+                f"which{' on packed samples' if packed else ''} needs Transformer Engine {needed[0]}.{needed[1]} or "
+                f"newer, and {installed} is installed",
+                "upgrade it, use p2p, or turn on {dhp}",
+            )

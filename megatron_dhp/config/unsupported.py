@@ -1,22 +1,22 @@
 """Megatron features that DHP cannot honour. Each is refused at start-up, since it would train wrongly or hang."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+
+from megatron_dhp.config.refusals import Refusal, flag
 
 
 @dataclass(frozen=True)
 class Unsupported:
     name: str  # in Megatron's arguments or its TransformerConfig
     reason: str
-    kind: Callable[[str], Any] = bool  # of the flag's value; bool for a switch
-    allowed: tuple[Any, ...] = ()  # besides whatever is false
+    kind: type = bool  # of the flag's value; bool for a switch
+    allowed: tuple[str, ...] = ()  # besides whatever is false
     remedy: str = "drop it"
-    spelling: str | None = None  # where the flag is not the name
 
     @property
     def flag(self) -> str:
-        return self.spelling or "--" + self.name.replace("_", "-")
+        return flag(self.name)
 
 
 _OWN_PLAN = "Megatron's own dynamic context parallelism would form a second set of groups"
@@ -25,7 +25,7 @@ _MIXING = "these layers mix tokens outside attention, so they would see only a r
 _FSDP = "FSDP gathers parameters in every micro-batch, and has not been shown to match under DHP"
 _SCALING = "its scaling factors depend on which tokens share a micro-batch, so gradients would depend on the plan"
 _LOGITS = "the attention kernels do not report the largest logit"
-_SHARDED_WEIGHTS = "weights sharded over data-parallel ranks have not been shown to match under DHP"
+_SHARDED_WEIGHTS = "weights in shards above the TP size have not been shown to match under DHP"
 _DROPPING = "which tokens an expert drops would depend on the plan"
 
 UNSUPPORTED = (
@@ -52,15 +52,15 @@ UNSUPPORTED = (
     Unsupported("enable_mhc_connections", "several residual streams have not been shown to match under DHP"),
     Unsupported("use_torch_fsdp2", _FSDP),
     Unsupported("use_megatron_fsdp", _FSDP),
-    Unsupported("fp8", _SCALING, str, spelling="--fp8-format"),
-    Unsupported("fp4", _SCALING, str, spelling="--fp4-format"),
+    Unsupported("fp8", _SCALING, str),
+    Unsupported("fp4", _SCALING, str),
     Unsupported("tp_comm_overlap", "its buffers have the size of a static sequence"),
     Unsupported("defer_embedding_wgrad_compute", "it needs micro-batches of one size"),
     Unsupported("overlap_moe_expert_parallel_comm", "its schedule runs two micro-batches inside one forward step"),
     Unsupported("moe_expert_capacity_factor", _DROPPING, float),
     Unsupported("moe_expert_rank_capacity_factor", _DROPPING, float),
-    Unsupported("full_validation", "its count of batches assumes static ranks", remedy="use --eval-iters"),
-    Unsupported("multiple_validation_sets", "it needs --full-validation", remedy="blend the sets into one"),
+    Unsupported("full_validation", "its count of batches assumes static ranks", remedy="use {eval_iters}"),
+    Unsupported("multiple_validation_sets", "it needs {full_validation}", remedy="blend the sets into one"),
 )
 
 _CACHED_LOGITS = "the stored logits follow Megatron's static micro-batches"
@@ -73,27 +73,34 @@ UNSUPPORTED_IN_SCRIPTS = (  # Megatron-LM's alone; recipes have no key for them
     Unsupported("export_kd_teacher_load", "a teacher's layers have not been shown to match under DHP", str),
 )
 
-_ROUTING = "a token's experts would depend on which tokens share its micro-batch; use aux_loss or none"
-UNSUPPORTED_CHOICES = {
-    ("moe_router_load_balancing_type", "sinkhorn"): _ROUTING,
-    ("moe_router_load_balancing_type", "quantile_balancing"): _ROUTING,
-    ("moe_token_dispatcher_type", "flex"): "its kernels have not been shown to take uneven packs; use alltoall",
+_ROUTING = "a token's experts would depend on which tokens share its micro-batch"
+UNSUPPORTED_CHOICES = {  # of a model with experts: (setting, choice) -> (reason, remedy)
+    ("moe_router_load_balancing_type", "sinkhorn"): (_ROUTING, "use aux_loss or none"),
+    ("moe_router_load_balancing_type", "quantile_balancing"): (_ROUTING, "use aux_loss or none"),
+    ("moe_token_dispatcher_type", "flex"): ("its kernels have not been shown to take uneven packs", "use alltoall"),
 }
 
 
-def unsupported_features(settings: Any) -> Iterator[str]:
-    shards = getattr(settings, "tensor_parallel_num_weight_shards", None) or 1
-    beyond_tp = shards > (getattr(settings, "tensor_model_parallel_size", None) or 1)
-    if beyond_tp or (getattr(settings, "gtp_weight_remat_size", None) or 1) > 1:  # as flags, and as Megatron derives it
-        given = "--tensor-parallel-num-weight-shards above the TP size"
-        yield f"{given} cannot be used with --dhp: {_SHARDED_WEIGHTS}; drop it."
-    for (name, choice), reason in UNSUPPORTED_CHOICES.items():
-        value = getattr(settings, name, None)
-        experts = getattr(settings, "num_experts", None) or getattr(settings, "num_moe_experts", None)
-        if experts and choice in (value if isinstance(value, list) else [value]):
-            yield f"--{name.replace('_', '-')} {choice} cannot be used with --dhp: {reason}."
+def unsupported(setting: str, value: object, reason: str, remedy: str = "drop it") -> Refusal:
+    return Refusal(setting, value, f"which cannot be used with {{dhp}}, as {reason}", remedy)
+
+
+def unsupported_features(settings: object) -> Iterator[Refusal]:
+    yield from _sharded_weights(settings)
+    if getattr(settings, "num_experts", None) or getattr(settings, "num_moe_experts", None):
+        for (name, choice), (reason, remedy) in UNSUPPORTED_CHOICES.items():
+            value = getattr(settings, name, None)
+            if choice in (value if isinstance(value, list) else [value]):
+                yield unsupported(name, choice, reason, remedy)
     for feature in (*UNSUPPORTED, *UNSUPPORTED_IN_SCRIPTS):
         value = getattr(settings, feature.name, None)
         if value and value not in feature.allowed:
-            given = feature.flag if feature.kind is bool else f"{feature.flag} {value}"
-            yield f"{given} cannot be used with --dhp: {feature.reason}; {feature.remedy}."
+            yield unsupported(feature.name, value, feature.reason, feature.remedy)
+
+
+def _sharded_weights(settings: object) -> Iterator[Refusal]:
+    ranks = getattr(settings, "tensor_model_parallel_size", None) or 1
+    shards = getattr(settings, "tensor_parallel_num_weight_shards", None) or 1
+    shards = max(shards, ranks * (getattr(settings, "gtp_weight_remat_size", None) or 1))  # as Megatron derives it
+    if shards > ranks > 0:
+        yield unsupported("tensor_parallel_num_weight_shards", shards, _SHARDED_WEIGHTS)

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import functools
+import os
 import reprlib
 import types
 import typing
@@ -50,6 +51,9 @@ Amount: TypeAlias = Annotated[float, Between(0, LARGEST_NUMBER)]
 Positive: TypeAlias = Annotated[float, Between(SMALLEST_NUMBER, LARGEST_NUMBER)]
 Switch: TypeAlias = Annotated[bool, Strict()]
 Text: TypeAlias = Annotated[str, Field(pattern=r"^[^\x00]+$"), Wanted("a non-empty text")]
+PathText: TypeAlias = Annotated[
+    Text, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path), Wanted("a path")
+]
 
 _CONFIG = ConfigDict(extra="forbid", allow_inf_nan=False, arbitrary_types_allowed=True)
 _UNKNOWN_KEY = ("extra_forbidden", "unexpected_keyword_argument", "invalid_key")

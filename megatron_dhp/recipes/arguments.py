@@ -1,16 +1,13 @@
 """Lays recipes under a command line: later recipes win over earlier ones, and flags over all."""
 
 import argparse
-import contextlib
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
+from megatron_dhp.config.refusals import ORIGINS_ARGUMENT, flag
 from megatron_dhp.errors import DHPError
-from megatron_dhp.recipes.checks import typed, unknown_key
 from megatron_dhp.recipes.files import Setting, read_settings
-from megatron_dhp.recipes.keys import PRECISIONS, known_keys
+from megatron_dhp.recipes.keys import PRECISIONS, Key, known_keys, unknown_key
 
 # Megatron takes only one side of each. Choosing a side withdraws what earlier recipes gave for the others.
 _RIVALS = (
@@ -42,8 +39,8 @@ def add_recipe_argument(parser: argparse.ArgumentParser) -> argparse.ArgumentPar
 
 def apply_recipes(
     args: argparse.Namespace, parser: argparse.ArgumentParser, argv: Sequence[str], *, whole_parser: bool = True
-) -> dict[str, Setting]:
-    """Fill `args`, which `parser` made from `argv`. Returns the setting behind each flag that a recipe supplied.
+) -> Mapping[str, str]:
+    """Fill `args`, which `parser` made from `argv`. Returns the key and place behind each flag that a recipe supplied.
 
     Without `whole_parser`, the parser knows only some of the job's flags, and the other settings are passed over.
     """
@@ -52,32 +49,22 @@ def apply_recipes(
     given = {action.dest for action in parser._actions if words.intersection(action.option_strings)}
     _withdraw(chosen, {name: getattr(args, name) for name in given})
     actions = {action.dest: action for action in reversed(parser._actions)}
-    supplied = {}
+    origins = {}
     for name, setting in chosen.items():
         if name in actions:
             setattr(args, name, _as_parsed(setting, actions[name]))
-            supplied[actions[name].option_strings[0]] = setting
+            origins[flag(name)] = f"{setting.key} ({setting.place})"
         elif whole_parser and setting.value:
             raise DHPError(
-                f"{setting.place}: {setting.key} needs the flag --{name.replace('_', '-')}, which this script or this "
+                f"{setting.place}: {setting.key} needs the flag {flag(name)}, which this script or this "
                 "version of Megatron lacks: drop the key (those of vision-language models need pretrain_vlm.py)"
             )
-    return supplied
-
-
-@contextlib.contextmanager
-def naming_sources(supplied: Mapping[str, Setting]) -> Iterator[None]:
-    """The rules speak of flags. This adds the recipe's line for each flag that an error names."""
-    try:
-        yield
-    except DHPError as error:
-        named = set(re.findall(r"--[a-z0-9-]+", str(error)))
-        lines = [f"  {flag} is {one.key} ({one.place})" for flag, one in supplied.items() if flag in named]
-        raise DHPError("\n".join([str(error), *lines])) from None
+    setattr(args, ORIGINS_ARGUMENT, origins)  # plain text, as Megatron stores its arguments in checkpoints
+    return origins
 
 
 def _merge(sources: Iterable[str]) -> dict[str, Setting]:
-    """By Megatron-LM's argument, with that argument's value."""
+    """The settings that win, by Megatron-LM's argument and with that argument's value."""
     keys = known_keys()
     sections = {key.partition(".")[0] for key in keys} - keys.keys()
     chosen: dict[str, Setting] = {}
@@ -89,11 +76,11 @@ def _merge(sources: Iterable[str]) -> dict[str, Setting]:
                 continue
             if setting.key not in keys:
                 raise unknown_key(setting, keys, ". What has no key can be given as a flag")
-            setting = typed(setting, keys[setting.key].annotation)
+            setting = setting.converted(keys[setting.key].kind)
             if setting.key in _GATING:
                 gating[setting.key] = setting
                 continue
-            for name, value in _arguments(setting, keys[setting.key].argument, keys[setting.key].opposite).items():
+            for name, value in _arguments(setting, keys[setting.key]).items():
                 if name in layer and layer[name].value != value:
                     raise DHPError(
                         f"{setting.place}: {setting.key} is {setting.value!r}, but {layer[name].key} is "
@@ -105,13 +92,14 @@ def _merge(sources: Iterable[str]) -> dict[str, Setting]:
     return {name: setting for name, setting in (chosen | _activation(gating)).items() if setting.value is not None}
 
 
-def _arguments(setting: Setting, argument: str, opposite: bool) -> dict[str, Any]:
+def _arguments(setting: Setting, key: Key) -> dict[str, object]:
+    """The arguments that a setting stands for."""
     value = setting.value
     if setting.key == "mixed_precision":
-        return {name: PRECISIONS.get(value) == name for name in ("bf16", "fp16")}
+        return {name: PRECISIONS.get(str(value)) == name for name in ("bf16", "fp16")}
     if setting.key == "model.num_query_groups":
-        return {argument: value, "group_query_attention": value and True}
-    return {argument: not value if opposite and value is not None else value}
+        return {key.argument: value, "group_query_attention": value and True}
+    return {key.argument: not value if key.opposite and value is not None else value}
 
 
 def _activation(gating: Mapping[str, Setting]) -> dict[str, Setting]:
@@ -127,7 +115,8 @@ def _activation(gating: Mapping[str, Setting]) -> dict[str, Setting]:
     return {"swiglu": replace(setting, value=bool(gated))}
 
 
-def _withdraw(chosen: dict[str, Setting], later: Mapping[str, Any]) -> None:
+def _withdraw(chosen: dict[str, Setting], later: Mapping[str, object]) -> None:
+    """Drop from `chosen` what the `later` arguments replace or contradict."""
     beaten = set(later)
     for sides in _RIVALS:
         if taken := [side for side in sides if any(later.get(name) for name in side)]:
@@ -139,14 +128,14 @@ def _withdraw(chosen: dict[str, Setting], later: Mapping[str, Any]) -> None:
         chosen.pop(name, None)
 
 
-def _listed(value: Any) -> list[Any]:
+def _listed(value: object) -> list[object]:
     return value if isinstance(value, list) else [value]
 
 
-def _as_parsed(setting: Setting, action: argparse.Action) -> Any:
+def _as_parsed(setting: Setting, action: argparse.Action) -> object:
     """The value as argparse would have left it."""
 
-    def parse(value: Any) -> Any:
+    def parse(value: object) -> object:
         try:
             if action.type is None and action.nargs != 0:
                 value = str(value)
@@ -158,7 +147,7 @@ def _as_parsed(setting: Setting, action: argparse.Action) -> Any:
             pass
         choices = ", ".join(str(getattr(choice, "name", choice)) for choice in action.choices or ())
         remedy = f"give one of {choices}" if choices else f"give what {action.option_strings[0]} takes"
-        raise DHPError(f"{setting.place}: {setting.key} is {setting.value!r}: {remedy}")
+        raise setting.error(remedy)
 
     if action.nargs in ("+", "*"):
         return [parse(value) for value in _listed(setting.value)]

@@ -1,15 +1,14 @@
 """Finds and reads recipes, and remembers where each value came from."""
 
-import difflib
 import os
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
+from megatron_dhp.config.values import Annotation, brief, convert, suggest
 from megatron_dhp.errors import DHPError
-from megatron_dhp.files import FilePath, load_yaml, parse_yaml, where
+from megatron_dhp.files import FilePath, load_yaml, locate, parse_yaml
 
 _PACKAGE = Path(__file__).parents[1]
 _ASSIGNMENT = re.compile(r"\+{0,2}([A-Za-z_][\w.-]*)=(.*)", re.DOTALL)  # Hydra's + and ++ are accepted
@@ -19,9 +18,14 @@ _FORMAT_VERSION = 1
 @dataclass(frozen=True)
 class Setting:
     key: str  # such as "model.seq_length"
-    value: Any
+    value: object
     place: str  # "file:line", or the assignment as it was typed
-    source: str
+
+    def converted(self, kind: Annotation) -> "Setting":
+        return replace(self, value=convert(kind, self.value, self.key, self.place))
+
+    def error(self, remedy: str) -> DHPError:
+        return DHPError(f"{self.place}: {self.key} is {brief(self.value)}: {remedy}")
 
 
 def shipped_recipes() -> dict[str, Path]:
@@ -33,29 +37,25 @@ def shipped_recipes() -> dict[str, Path]:
 def read_settings(source: FilePath) -> list[Setting]:
     """`source` is a file, the name of a shipped recipe, or `section.key=value`."""
     source = os.fspath(source)
-    if is_assignment(source):
-        key, text = _ASSIGNMENT.fullmatch(source).groups()  # type: ignore[union-attr]
-        return list(_flatten(key, parse_yaml(text, source), source, source))
+    if (assignment := _ASSIGNMENT.fullmatch(source)) and not os.path.exists(source):
+        settings = _flatten(assignment[1], parse_yaml(assignment[2], source), source)
+        return [replace(setting, place=source) for setting in settings]
     path = _find(source)
     document = load_yaml(path)
     if not isinstance(document, Mapping) or not document:
-        found = "is empty" if not document else f"holds {document!r:.60}"
+        found = "is empty" if not document else f"holds {brief(document)}"
         raise DHPError(f"{path} {found}: a recipe has sections such as `model:` and `dhp:`, with their keys indented")
     if document.get("version", _FORMAT_VERSION) != _FORMAT_VERSION:
         raise DHPError(
-            f"{where(document, 'version')}: version is {document['version']!r}, and this megatron-dhp reads recipes "
-            f"of version {_FORMAT_VERSION}: upgrade it"
+            f"{locate(document, 'version')}: version is {brief(document['version'])}, and this megatron-dhp "
+            f"reads recipes of version {_FORMAT_VERSION}: upgrade it"
         )
     return [
         setting
         for name, value in document.items()
         if name != "version"
-        for setting in _flatten(str(name), value, where(document, name), str(path))
+        for setting in _flatten(str(name), value, str(locate(document, name)))
     ]
-
-
-def is_assignment(source: str) -> bool:
-    return _ASSIGNMENT.fullmatch(source) is not None and not os.path.exists(source)
 
 
 def _find(source: str) -> Path:
@@ -65,20 +65,16 @@ def _find(source: str) -> Path:
         return path
     if name in shipped:
         return shipped[name]
-    nearest = difflib.get_close_matches(name.lower(), shipped, n=1)
-    remedy = f"did you mean {nearest[0]!r}?" if nearest else f"the shipped ones are {', '.join(shipped)}"
+    remedy = suggest(name, shipped, "shipped ones")
     raise DHPError(f"the recipe {source!r} is neither a file nor the name of a shipped recipe; {remedy}")
 
 
-def _flatten(key: str, value: Any, place: str, source: str, within: tuple[int, ...] = ()) -> Iterator[Setting]:
-    if id(value) in within:
-        raise DHPError(f"{place}: {key} contains itself; remove the alias")
+def _flatten(key: str, value: object, place: str) -> Iterator[Setting]:
     if isinstance(value, str) and "${" in value:
-        raise DHPError(f"{place}: {key} is {value!r}, and recipes do not expand ${{...}}: write the value out")
+        raise DHPError(f"{place}: {key} is {brief(value)}, and recipes do not expand ${{...}}: write the value out")
     # Bridge builds an object from a mapping that has a _target_, so that one is a single value.
     if not isinstance(value, Mapping) or not value or "_target_" in value:
-        yield Setting(key, value, place, source)
+        yield Setting(key, value, place)
         return
     for name, inner in value.items():
-        line = place if place == source else where(value, name)
-        yield from _flatten(f"{key}.{name}", inner, line, source, (*within, id(value)))
+        yield from _flatten(f"{key}.{name}", inner, str(locate(value, name)))

@@ -1,29 +1,34 @@
 """The keys that a recipe may hold under Megatron-LM: Bridge's name, the type, and Megatron-LM's argument."""
 
-import dataclasses
-import typing
+import difflib
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Literal
 
-from megatron_dhp.config.dhp import SOLVER_NAMES, DHPConfig, flag
+from megatron_dhp.config.dhp import DHPConfig
 from megatron_dhp.config.unsupported import UNSUPPORTED
+from megatron_dhp.config.values import Amount, Annotation, Between, Switch, Whole, brief, field_kinds
 from megatron_dhp.data.settings import DataSettings
+from megatron_dhp.errors import DHPError
+from megatron_dhp.recipes.files import Setting
 
 PRECISIONS = {"bf16_mixed": "bf16", "fp16_mixed": "fp16", "fp32": None}
 
-_KEYS_BY_TYPE: dict[str, dict[Any, str]] = {
+_Large = Annotated[int, Between(0, 2**53)]
+_Blend = str | list[str | Amount]  # paths, each after its weight or all without
+_KEYS_BY_TYPE: dict[str, dict[Annotation, str]] = {
     "model": {
-        int: """
+        Whole: """
             tensor_model_parallel_size pipeline_model_parallel_size virtual_pipeline_model_parallel_size
             context_parallel_size expert_model_parallel_size expert_tensor_parallel_size
             num_layers_in_first_pipeline_stage num_layers_in_last_pipeline_stage seq_length recompute_num_layers
             num_layers hidden_size ffn_hidden_size num_attention_heads num_query_groups kv_channels vocab_size
-            make_vocab_size_divisible_by rotary_base num_moe_experts moe_router_topk moe_ffn_hidden_size
+            make_vocab_size_divisible_by num_moe_experts moe_router_topk moe_ffn_hidden_size
             moe_shared_expert_intermediate_size""",
-        float: """
+        Amount: """
             hidden_dropout attention_dropout layernorm_epsilon init_method_std rotary_percent rope_scaling_factor
             moe_aux_loss_coeff moe_z_loss_coeff""",
-        bool: """
+        Switch: """
             sequence_parallel calculate_per_token_loss gated_linear_unit add_bias_linear add_qkv_bias qk_layernorm
             share_embeddings_and_output_weights rope_scaling attention_softmax_in_fp32 apply_rope_fusion
             masked_softmax_fusion bias_dropout_fusion gradient_accumulation_fusion cross_entropy_loss_fusion
@@ -34,50 +39,56 @@ _KEYS_BY_TYPE: dict[str, dict[Any, str]] = {
             hf_model_id normalization position_embedding_type transformer_impl pipeline_model_parallel_layout
             moe_token_dispatcher_type moe_router_load_balancing_type moe_router_dtype attention_backend""",
         str | list[str]: "cp_comm_type",
-        list[int]: "hierarchical_context_parallel_sizes",
+        list[Whole]: "hierarchical_context_parallel_sizes",
+        _Large: "rotary_base",
         list[str]: "recompute_modules",
         Literal["gelu", "silu"]: "activation_func",
         Literal["full", "selective"]: "recompute_granularity",
         Literal["uniform", "block"]: "recompute_method",
     },
     "train": {
-        int: """
-            global_batch_size micro_batch_size train_iters train_samples exit_interval exit_duration_in_mins
+        Whole: """
+            global_batch_size micro_batch_size train_iters exit_interval exit_duration_in_mins
             manual_gc_interval empty_unused_memory_level""",
-        bool: "manual_gc exit_signal_handler",
+        Switch: "manual_gc exit_signal_handler",
+        _Large: "train_samples",
         str: "step_batch_size_schedule",
-        list[int]: "iterations_to_skip",
+        list[Whole]: "iterations_to_skip",
     },
-    "validation": {int: "eval_iters eval_interval eval_global_batch_size eval_micro_batch_size", bool: "skip_train"},
+    "validation": {
+        Whole: "eval_iters eval_interval eval_global_batch_size eval_micro_batch_size",
+        Switch: "skip_train",
+    },
     "optimizer": {
-        float: "lr min_lr weight_decay clip_grad adam_beta1 adam_beta2 adam_eps loss_scale initial_loss_scale",
-        bool: "use_distributed_optimizer use_precision_aware_optimizer optimizer_cpu_offload",
+        Amount: "lr min_lr weight_decay clip_grad adam_beta1 adam_beta2 adam_eps loss_scale initial_loss_scale",
+        Switch: "use_distributed_optimizer use_precision_aware_optimizer optimizer_cpu_offload",
         str: "optimizer",
     },
     "scheduler": {
-        int: "lr_decay_iters lr_decay_samples lr_warmup_iters lr_warmup_samples lr_wsd_decay_iters",
-        float: "lr_warmup_fraction lr_warmup_init start_weight_decay end_weight_decay",
-        bool: "override_opt_param_scheduler use_checkpoint_opt_param_scheduler",
+        Whole: "lr_decay_iters lr_warmup_iters lr_wsd_decay_iters",
+        _Large: "lr_decay_samples lr_warmup_samples",
+        Amount: "lr_warmup_fraction lr_warmup_init start_weight_decay end_weight_decay",
+        Switch: "override_opt_param_scheduler use_checkpoint_opt_param_scheduler",
         str: "lr_decay_style lr_wsd_decay_style weight_decay_incr_style",
     },
-    "ddp": {bool: "use_distributed_optimizer overlap_grad_reduce overlap_param_gather", int: "bucket_size"},
-    "dataset": {int: "seq_length num_workers", str: "split dataloader_type", str | list[str | float]: "data_path"},
-    "tokenizer": {str: "tokenizer_type tokenizer_model vocab_file merge_file", int: "vocab_size"},
+    "ddp": {Switch: "use_distributed_optimizer overlap_grad_reduce overlap_param_gather", _Large: "bucket_size"},
+    "dataset": {Whole: "seq_length num_workers", str: "split dataloader_type", _Blend: "data_path"},
+    "tokenizer": {str: "tokenizer_type tokenizer_model vocab_file merge_file", Whole: "vocab_size"},
     "checkpoint": {
         str: "save load pretrained_checkpoint ckpt_format",
-        int: "save_interval ckpt_step",
-        bool: "finetune async_save load_optim load_rng save_optim save_rng",
+        Whole: "save_interval ckpt_step",
+        Switch: "finetune async_save load_optim load_rng save_optim save_rng",
     },
     "logger": {
-        int: "log_interval tensorboard_log_interval timing_log_level",
-        bool: "log_throughput log_params_norm log_timers_to_tensorboard log_memory_to_tensorboard",
+        Whole: "log_interval tensorboard_log_interval timing_log_level",
+        Switch: "log_throughput log_params_norm log_timers_to_tensorboard log_memory_to_tensorboard",
         str: "tensorboard_dir wandb_project wandb_exp_name wandb_entity wandb_save_dir",
     },
-    "dist": {int: "distributed_timeout_minutes", str: "distributed_backend", bool: "use_tp_pp_dp_mapping"},
-    "rng": {int: "seed"},
-    "rerun_state_machine": {str: "rerun_mode", bool: "check_for_nan_in_loss check_for_spiky_loss"},
+    "dist": {Whole: "distributed_timeout_minutes", str: "distributed_backend", Switch: "use_tp_pp_dp_mapping"},
+    "rng": {_Large: "seed"},
+    "rerun_state_machine": {str: "rerun_mode", Switch: "check_for_nan_in_loss check_for_spiky_loss"},
     # Only our pretrain_vlm.py has these, and the fields of DataSettings.
-    "vlm": {bool: "random_init recompute_encoder", str | list[str | float]: "train_data_path valid_data_path"},
+    "vlm": {Switch: "random_init recompute_encoder", _Blend: "train_data_path valid_data_path"},
 }
 _ARGUMENT_OF = {
     "model.virtual_pipeline_model_parallel_size": "num_virtual_stages_per_pipeline_rank",
@@ -97,7 +108,7 @@ _OPPOSITE_OF = {
     "model.share_embeddings_and_output_weights": "untie_embeddings_and_output_weights",
     **{f"checkpoint.{name}": f"no_{name}" for name in ("load_optim", "load_rng", "save_optim", "save_rng")},
 }
-SECTION_OF_UNSUPPORTED = {  # the others are in `model`
+_SECTION_OF_UNSUPPORTED = {  # the others are in `model`
     "use_torch_fsdp2": "dist",
     "use_megatron_fsdp": "ddp",
     "full_validation": "validation",
@@ -107,31 +118,40 @@ SECTION_OF_UNSUPPORTED = {  # the others are in `model`
 
 @dataclass(frozen=True)
 class Key:
-    annotation: Any
+    kind: Annotation
     argument: str  # in Megatron-LM's namespace
-    opposite: bool = False
-
-
-def dhp_keys() -> dict[str, Key]:
-    annotations = typing.get_type_hints(DHPConfig) | {"solver": Literal[SOLVER_NAMES]}
-    return {f"dhp.{name}": Key(kind, flag(name)[2:].replace("-", "_")) for name, kind in annotations.items()}
+    opposite: bool = False  # the argument is true where the key is false
 
 
 def known_keys() -> dict[str, Key]:
-    """Null is allowed everywhere but in `dhp`: it takes back what an earlier recipe set."""
-    annotations: dict[str, Any] = {
-        f"{SECTION_OF_UNSUPPORTED.get(feature.name, 'model')}.{feature.name}": feature.kind
-        if feature.kind in (bool, int, float)
-        else Any
+    """Every key, by its whole name. Outside `dhp` each also takes null, which withdraws an earlier recipe's value."""
+    by_flag_type: dict[type, Annotation] = {bool: Switch, int: Whole, float: Amount}
+    kinds = {
+        f"{_SECTION_OF_UNSUPPORTED.get(feature.name, 'model')}.{feature.name}": by_flag_type.get(feature.kind, object)
         for feature in UNSUPPORTED
     }
     for section, by_type in _KEYS_BY_TYPE.items():
-        annotations |= {f"{section}.{name}": kind for kind, names in by_type.items() for name in names.split()}
-    for entry in dataclasses.fields(DataSettings):
-        annotations[f"vlm.{entry.name}"] = entry.metadata.get("type") or Literal[entry.metadata["choices"]]
-    annotations["mixed_precision"] = Literal[tuple(PRECISIONS)]
+        kinds |= {f"{section}.{name}": kind for kind, names in by_type.items() for name in names.split()}
+    kinds |= {f"vlm.{name}": kind for name, kind in field_kinds(DataSettings).items()}
+    kinds["mixed_precision"] = Literal[tuple(PRECISIONS)]
     arguments = _ARGUMENT_OF | _OPPOSITE_OF
-    return dhp_keys() | {
+    return {f"dhp.{name}": Key(kind, DHPConfig.argument(name)) for name, kind in field_kinds(DHPConfig).items()} | {
         key: Key(kind | None, arguments.get(key, key.rpartition(".")[2]), key in _OPPOSITE_OF)
-        for key, kind in annotations.items()
+        for key, kind in kinds.items()
     }
+
+
+def unknown_key(setting: Setting, known: Collection[str], otherwise: str = "") -> DHPError:
+    """The error for a key that is not among the whole keys `known`, with the likeliest one meant."""
+    key = setting.key
+    if inside := [name for name in known if name.startswith(f"{key}.")]:
+        return DHPError(f"{setting.place}: {key} is a section, not {brief(setting.value)}: give keys like {inside[0]}")
+    section, _, name = key.lower().replace("-", "_").rpartition(".")
+    elsewhere = [other for other in known if other.rpartition(".")[2] == name]
+    siblings = [other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == section]
+    nearest = (
+        difflib.get_close_matches(key, elsewhere, n=1, cutoff=0)
+        or [f"{section}.{match}".lstrip(".") for match in difflib.get_close_matches(name, siblings, n=1)]
+        or difflib.get_close_matches(key.lower()[:200], known, n=1, cutoff=0)
+    )
+    return DHPError(f"{setting.place}: unknown key {key:.200}; the nearest is {nearest[0]}{otherwise}")

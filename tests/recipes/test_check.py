@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import re
 import subprocess
 import sys
@@ -49,8 +50,8 @@ def test_the_rules_see_a_recipes_heads(capsys):
         ("train:\n  lr: 0.1\n", r":2: unknown key .*nearest is optimizer.lr"),
         ("dhp: true\n", r":1: dhp is a section"),
         ("dhp:\n  enabled: 'false'\n", r":2: dhp.enabled is 'false': give true or false"),
-        ("dhp:\n  enabled:\n", r":2: dhp.enabled is None: give true or false"),
-        ("dhp:\n  max_tokens_per_rank: -4\n", r"give a positive whole number.*:2\)"),
+        ("dhp:\n  enabled:\n", r":2: dhp.enabled is empty: give true or false"),
+        ("dhp:\n  max_tokens_per_rank: -4\n", r":2: dhp.max_tokens_per_rank is -4: give a whole number from 1"),
         ("dhp:\n  solver: best\n", r":2: dhp.solver is 'best': give one of default"),
         ("train:\n  train_iters: 2.5\n", r":2: .*give a whole number"),
         ("train:\n  train_iters: true\n", r":2: .*give a whole number"),
@@ -58,11 +59,23 @@ def test_the_rules_see_a_recipes_heads(capsys):
         ("model:\n  hierarchical_context_parallel_sizes: 2, 2\n", r":2: .*a list in brackets"),
         ("model:\n  seq_length: 8\ndataset:\n  seq_length: 16\n", r":4: .*:2\), and both are one setting"),
         ("model:\n  gated_linear_unit: true\n", r":2: .*give true and silu"),
-        ("vlm:\n  video_fps: 0\n", r"--video-fps is 0.*:2\)"),
+        ("vlm:\n  video_fps: 0\n", r":2: vlm.video_fps is 0: give a number from"),
         ("dhp: {enabled: true}\nddp:\n  use_megatron_fsdp: true\n", r"cannot be used with --dhp.*:3\)"),
         ("dhp: {enabled: true}\nmodel: {num_moe_experts: 2, moe_token_dispatcher_type: flex}", r"use alltoall.*:2\)"),
         ("checkpoint:\n  save: ${oc.env:HOME}\n", r":2: .*do not expand"),
         ("model: &m\n  inner: *m\n", r"contains itself"),
+        (
+            "dhp:\n  static_degree: 2\n",
+            r"set --dhp-solver to static.*--dhp-static-degree is set by dhp.static_degree .*:2\)",
+        ),
+        ("model:\n  cp_comm_type: '{dhp}'\n", r"is '{dhp}', an unknown type.*:2\)"),
+        ("model:\n  num_query_groups: 1e18\n", r":2: .*give a whole number from 0 to 2147483647"),
+        (f"optimizer:\n  lr: {10**99}\n", r":2: .*give a number from 0 to 1e\+30"),
+        ("vlm:\n  video_max_pixels: 1e400\n", r":2: vlm.video_max_pixels is inf"),
+        (
+            "model:\n  num_layers: [&a0 [1]" + "".join(f", &a{n + 1} [{f'*a{n},' * 10}]" for n in range(9)) + "]",
+            "100,000 values",
+        ),
         ("version: 2\n", r":1: version is 2"),
         ("# nothing\n", r"is empty"),
         ("- a\n", r"a recipe has sections"),
@@ -75,6 +88,34 @@ def test_a_bad_recipe_is_refused_with_its_place(recipe, capsys, text, message):
     assert check(path := recipe(text)) == 2
     error = capsys.readouterr().err
     assert path in error and re.search(message, error, re.DOTALL), error
+
+
+QWEN3 = {"model_type": "qwen3", "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+
+
+@pytest.mark.parametrize(
+    ("changes", "flags", "message"),
+    [
+        ({}, "--dhp-a2a-size 2 --num-layers 2", None),
+        ({"model_type": "qwen3_vl_moe"}, "", "which no family trains"),
+        ({"kv_lora_rank": 8}, "", "multi-latent attention"),
+        ({}, "--dhp-a2a-size 4", "the 2 KV heads"),
+        ({}, "--attention-dropout 0.1", "set it to 0"),
+        ({}, "--dhp-config qwen3-vl-8b", "--num-layers is 36, but the checkpoint in --hf-model has 2"),
+    ],
+)
+def test_a_checkpoint_is_judged_as_in_training(tmp_path, capsys, changes, flags, message):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3 | changes))
+    assert check(flags=["--hf-model", tmp_path, *flags.split()]) == (2 if message else 0)
+    assert (message or "") in capsys.readouterr().err
+
+
+def test_shipped_models_need_no_download_and_one_out_of_reach_is_said_to_be_unchecked(monkeypatch, tmp_path, capsys):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    assert [check(model) for model in MODELS] == [0] * len(MODELS)
+    assert "not checked" not in capsys.readouterr().out
+    assert check(f"model.hf_model_id={tmp_path}/on-the-cluster") == 0
+    assert "not checked: the model's family" in capsys.readouterr().out
 
 
 def test_a_misspelt_name_gets_the_nearest(capsys):

@@ -11,7 +11,7 @@ from tests.training import jobs
 
 
 def settings(args):
-    return {name: value for name, value in vars(args).items() if name != "dhp_config"}
+    return {name: value for name, value in vars(args).items() if not name.startswith("dhp_config")}
 
 
 def test_a_recipe_equals_the_flags_that_it_stands_for(parse):

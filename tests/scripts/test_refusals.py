@@ -115,7 +115,7 @@ def refused_flags(cases):
 def test_flags_are_refused_before_any_group_exists():
     cases = [
         ("--reset-attention-mask --transformer-impl local --bf16", "ignore that mask"),
-        ("--num-experts 2 --moe-router-load-balancing-type sinkhorn", "sinkhorn cannot be used with --dhp"),
+        ("--num-experts 2 --moe-router-load-balancing-type sinkhorn", "'sinkhorn', which cannot be used with --dhp"),
         ("--num-experts 2 --moe-token-dispatcher-type flex", "use alltoall"),
         ("--mtp-num-layers 1", "multi-token prediction"),
         ("--multi-latent-attention", "multi-latent attention"),

@@ -1,26 +1,28 @@
 """Bridge's `ConfigContainer` with a `dhp` section. Saved configs name these classes, so they must stay here."""
 
 import dataclasses
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from megatron.bridge.training.config import ConfigContainer
 
-from megatron_dhp import bridge
 from megatron_dhp.config.dhp import DHPConfig
 from megatron_dhp.errors import DHPError
-from megatron_dhp.files import check_keys
-from megatron_dhp.hosts.bridge import rules
+from megatron_dhp.files import load_yaml
+from megatron_dhp.hosts.bridge import hooks, rules
+from megatron_dhp.hosts.bridge.overrides import check_dhp_keys
 
-# DHPConfig's fields, open to assignment as Bridge's sections are. With slots, a misspelt attribute is an error.
-DHPSection: Any = dataclasses.make_dataclass(
-    "DHPSection",
-    [(entry.name, entry.type, field(default=entry.default)) for entry in dataclasses.fields(DHPConfig)],
-    kw_only=True,
-    slots=True,
-    module=__name__,
-)
+if TYPE_CHECKING:
+    DHPSection = DHPConfig
+else:
+    # DHPConfig's fields, open to assignment as Bridge's sections are. With slots, a misspelt attribute is an error.
+    DHPSection = dataclasses.make_dataclass(
+        "DHPSection",
+        [(entry.name, entry.type, field(default=entry.default)) for entry in dataclasses.fields(DHPConfig)],
+        namespace={"__module__": __name__},
+        kw_only=True,
+        slots=True,
+    )
 
 
 def _section_was_dropped() -> NoReturn:
@@ -37,27 +39,32 @@ class DHPContainer(ConfigContainer):
     _dhp_adapter: Any = field(default=None, init=False, repr=False, compare=False)
     _dhp_places: tuple[tuple[str, str], ...] = field(default=(), init=False, repr=False, compare=False)
 
-    def dhp_config(self) -> DHPConfig:
-        return DHPConfig(**dataclasses.asdict(self.dhp))
-
     def validate(self) -> None:
-        """`pretrain` calls it before any group exists, so a container that was copied or reloaded is hooked too."""
-        bridge.install()
-        with rules.in_bridge_terms(dict(self._dhp_places)):
-            rules.settle(self, self.dhp_config())
+        """Hook Bridge and apply our rules. `pretrain` calls it first, also on a copied or unpickled container."""
+        hooks.install()
+        dhp = rules.dhp_config(self)
+        rules.check_config(self, dhp)
+        if dhp.cpu:
+            from megatron_dhp.hosts.bridge import cpu
+
+            cpu.enable(self)
+        if dhp.enabled:
+            rules.prepare_for_plans(self)
         super().validate()
 
     @classmethod
-    def from_dict(cls, config_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        check_section(config_dict.get("dhp", {}))
+    def from_yaml(cls, yaml_path: str, *args: object, **kwargs: object) -> "DHPContainer":
+        load_yaml(yaml_path)  # Bridge's reader has no limits of size or nesting
+        return super().from_yaml(yaml_path, *args, **kwargs)
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, object], *args: object, **kwargs: object) -> "DHPContainer":
+        check_dhp_keys(config_dict.get("dhp", {}))
         return super().from_dict(config_dict, *args, **kwargs)
 
 
-def check_section(section: Mapping[str, Any]) -> None:
-    check_keys(section, ["_target_", *(entry.name for entry in dataclasses.fields(DHPSection))], "dhp")
-
-
-def add_dhp_section(config: Any) -> None:
+def add_dhp_section(config: ConfigContainer) -> None:
+    """Turn a plain container into a `DHPContainer` with DHP on."""
     if isinstance(config, DHPContainer):
         return
     if type(config) is not ConfigContainer:

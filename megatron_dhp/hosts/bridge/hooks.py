@@ -2,7 +2,7 @@
 
 from megatron.bridge.utils.instantiate_utils import register_allowed_target_prefix
 
-from megatron_dhp.hosts.bridge import container, loaders, loop, overrides, qwen3_vl, rules, startup
+from megatron_dhp.hosts.bridge import loaders, loop, overrides, qwen3_vl, rules, startup
 from megatron_dhp.hosts.bridge.state import running
 from megatron_dhp.mcore.patching import Hook, Patches
 
@@ -79,7 +79,7 @@ _patches = Patches("Megatron-Bridge")
 
 def install() -> None:
     _patches.apply(HOOKS)
-    register_allowed_target_prefix(f"{container.__name__}.")  # lets Bridge rebuild a saved config
+    register_allowed_target_prefix(f"{__package__}.container.")  # lets Bridge rebuild a saved config
 
 
 def uninstall() -> None:

@@ -10,7 +10,6 @@ from megatron_dhp.engine.schedule import run_planned
 from megatron_dhp.engine.session import Session
 from megatron_dhp.engine.step_log import StepRecord
 from megatron_dhp.errors import DHPError
-from megatron_dhp.hosts.bridge.rules import in_bridge_terms
 from megatron_dhp.hosts.bridge.state import running
 from megatron_dhp.mcore.patching import bind
 
@@ -29,9 +28,8 @@ def train(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
     running.session.optimizer = call.get("optimizer")
     try:
-        with in_bridge_terms(dict(state.cfg._dhp_places)):
-            running.session.start(call["model"], prepare_forward_step_func(call["forward_step_func"], state))
-            return original(*args, **kwargs)
+        running.session.start(call["model"], prepare_forward_step_func(call["forward_step_func"], state))
+        return original(*args, **kwargs)
     except SystemExit:  # Bridge's planned exits; it aborts the groups next
         running.end()
         raise

@@ -1,21 +1,23 @@
 """Applies recipes to a container strictly. Bridge alone skips unknown keys with a warning, and checks no type."""
 
 import dataclasses
+import types
 import typing
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import torch
+from megatron.bridge.training.config import ConfigContainer
 from megatron.bridge.training.mixed_precision import MixedPrecisionConfig, get_mixed_precision_config
 from megatron.bridge.training.utils import omegaconf_utils
 
+from megatron_dhp.config.dhp import DHPConfig
+from megatron_dhp.config.values import Annotation, Between, bare, brief, convert, field_kinds, suggest
 from megatron_dhp.errors import DHPError
 from megatron_dhp.files import FilePath
-from megatron_dhp.hosts.bridge.container import DHPSection, check_section
 from megatron_dhp.hosts.bridge.rules import note
-from megatron_dhp.recipes.checks import typed, unknown_key
 from megatron_dhp.recipes.files import Setting, read_settings
-from megatron_dhp.recipes.keys import known_keys
+from megatron_dhp.recipes.keys import known_keys, unknown_key
 
 _CHECKPOINT = "model.hf_model_id"
 _DIMENSIONS = ("model.num_layers", "model.num_attention_heads", "model.num_query_groups")
@@ -24,14 +26,15 @@ _KEPT_EQUAL = {  # Bridge holds each in two sections; setting the first sets bot
     "micro_batch_size": ("train", "dataset"),
     "use_distributed_optimizer": ("optimizer", "ddp"),
 }
+_Integer = Annotated[int, Between(-(2**53), 2**53)]
 
 
-def apply_overrides(config: Any, source: FilePath) -> None:
+def apply_overrides(config: ConfigContainer, source: FilePath) -> None:
     settings = read_settings(source)
     keys, shared = {setting.key for setting in settings}, known_keys()
     for setting in settings:
         if setting.key in shared and setting.key.startswith(("dhp.", "vlm.")):
-            setting = typed(setting, shared[setting.key].annotation)
+            setting = setting.converted(shared[setting.key].kind)
         if setting.key in shared and setting.key.startswith("vlm."):
             note(f"{setting.place}: passed over {setting.key}, which only pretrain_vlm.py has")
         elif _CHECKPOINT in keys and setting.key in _DIMENSIONS:
@@ -46,28 +49,36 @@ def apply_overrides(config: Any, source: FilePath) -> None:
             setattr(getattr(config, follower), name, getattr(getattr(config, leader), name))
 
 
-def refuse_unknown_keys(original: Callable[..., Any], section: Any, overrides: Mapping[str, Any]) -> Any:
-    """A hook, for scripts that go on using Bridge's own `process_config_with_overrides`."""
-    if isinstance(section, DHPSection):
-        check_section(overrides)
+def check_dhp_keys(section: object) -> None:
+    """Refuse a misspelt key in what Bridge is about to lay over the `dhp` section. `validate` checks the values."""
+    known = field_kinds(DHPConfig)
+    for key in convert(dict, section, "dhp"):
+        if key not in known and key != "_target_":
+            raise DHPError(f"unknown key {brief(key)} in dhp; {suggest(key, known)}")
+
+
+def refuse_unknown_keys(original: Callable[..., None], section: object, overrides: Mapping[str, object]) -> None:
+    """The hook that checks `dhp` keys for scripts that use Bridge's own `process_config_with_overrides`."""
+    if dataclasses.is_dataclass(section) and _fields(section).keys() == field_kinds(DHPConfig).keys():
+        check_dhp_keys(overrides)
     elif "dhp" in overrides and hasattr(section, "train") and not hasattr(section, "dhp"):
         raise DHPError("the overrides have a dhp section, which would be dropped: first call enable() on this config.")
     elif "dhp" in overrides and hasattr(section, "dhp"):
-        check_section(overrides["dhp"])
-    return original(section, overrides)
+        check_dhp_keys(overrides["dhp"])
+    original(section, overrides)
 
 
-def _confirm(config: Any, setting: Setting) -> None:
-    """A recipe that names a checkpoint describes it, and must not reshape the model that the script has chosen."""
+def _confirm(config: ConfigContainer, setting: Setting) -> None:
+    """Compare a dimension with the script's model: a recipe that names a checkpoint describes it, not reshapes it."""
     actual = getattr(config.model, setting.key.partition(".")[2])
     if setting.value not in (None, actual):
         raise DHPError(
-            f"{setting.place}: {setting.key} is {setting.value!r}, and the config's model has {actual}: the recipe is "
-            "for another checkpoint. Choose the recipe of your model."
+            f"{setting.place}: {setting.key} is {brief(setting.value)}, and the config's model has {actual}: "
+            "the recipe is for another checkpoint. Choose the recipe of your model."
         )
 
 
-def _assign(config: Any, setting: Setting) -> None:
+def _assign(config: ConfigContainer, setting: Setting) -> None:
     *path, name = setting.key.split(".")
     if path == ["mixed_precision"] and isinstance(config.mixed_precision, str):
         config.mixed_precision = get_mixed_precision_config(config.mixed_precision)
@@ -98,11 +109,29 @@ def _assign(config: Any, setting: Setting) -> None:
             raise unknown_key(setting, list(_all_keys(config)))
     else:
         # Bridge turns names into dtypes, enums and functions.
-        omegaconf_utils.apply_overrides(owner, {name: typed(setting, _annotation(holder, name)).value}, {})
+        omegaconf_utils.apply_overrides(owner, {name: _checked_value(setting, _annotation(holder, name))}, {})
 
 
-def _with_transformer(owner: Any) -> list[Any]:
-    """A builder's model config answers for the fields of its transformer config too."""
+def _checked_value(setting: Setting, kind: Annotation) -> object:
+    """The value as Bridge's annotation has it. What Bridge makes into a class of its own passes as it is."""
+    if bare(kind) is int:
+        kind = _Integer if kind is int else _Integer | None
+    elif not _is_plain(kind):
+        if setting.value is None and kind is not Any and type(None) not in typing.get_args(kind):
+            raise setting.error("give a value, or drop the key")
+        return setting.value
+    return setting.converted(kind).value
+
+
+def _is_plain(kind: Annotation) -> bool:
+    origin = typing.get_origin(kind)
+    if origin in (typing.Union, types.UnionType, list):
+        return all(map(_is_plain, typing.get_args(kind)))
+    return origin is Literal or kind in (bool, int, float, str, type(None))
+
+
+def _with_transformer(owner: object) -> list[object]:
+    """A section, and the transformer config whose fields a builder's model config answers for too."""
     return [each for each in (owner, getattr(owner, "transformer", None)) if dataclasses.is_dataclass(each)]
 
 
@@ -110,7 +139,7 @@ def _fields(section: Any) -> dict[str, dataclasses.Field[Any]]:
     return {entry.name: entry for entry in dataclasses.fields(section) if not entry.name.startswith("_")}
 
 
-def _annotation(section: Any, name: str) -> Any:
+def _annotation(section: object, name: str) -> Annotation:
     entry = _fields(section)[name]
     try:
         annotation = typing.get_type_hints(type(section))[name]
@@ -119,7 +148,7 @@ def _annotation(section: Any, name: str) -> Any:
     return annotation | None if entry.default is None else annotation
 
 
-def _all_keys(section: Any, prefix: str = "") -> Iterator[str]:
+def _all_keys(section: object, prefix: str = "") -> Iterator[str]:
     for holder in _with_transformer(section):
         for name in _fields(holder):
             if dataclasses.is_dataclass(value := getattr(holder, name, None)) and not isinstance(value, type):

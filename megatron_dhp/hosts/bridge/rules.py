@@ -1,19 +1,20 @@
 """What a Bridge config must meet, and the few settings that DHP changes in it."""
 
-import contextlib
 import dataclasses
 import functools
-import re
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
+from megatron.bridge.training.config import ConfigContainer
 from megatron.bridge.utils.common_utils import get_world_size_safe, print_rank_0
 
 from megatron_dhp.config.dhp import DHPConfig
-from megatron_dhp.config.rules import missing_hierarchy, problems
-from megatron_dhp.config.unsupported import UNSUPPORTED
-from megatron_dhp.errors import DHPError
+from megatron_dhp.config.refusals import Refusal, Refused, Spelling
+from megatron_dhp.config.rules import broken_rules, missing_hierarchy
+from megatron_dhp.config.unsupported import unsupported
 from megatron_dhp.recipes.keys import known_keys
+
+T = TypeVar("T")
 
 _CAPS = {
     "max_num_frames": "keeps only the first {} frames of a video",
@@ -38,18 +39,22 @@ def note(line: str) -> None:
     print_rank_0(f"[dhp] {line}")
 
 
-def settle(config: Any, dhp: DHPConfig) -> None:
-    found = list(problems(_Settings(config), dhp, get_world_size_safe()))
-    if dhp.enabled:
-        found += _bridge_features(config)
-    if found:
-        raise DHPError("this configuration is refused:\n" + "\n".join(f"  - {problem}" for problem in found))
-    if dhp.cpu:
-        from megatron_dhp.hosts.bridge import cpu
+def dhp_config(config: ConfigContainer) -> DHPConfig:
+    """The checked settings of a container's `dhp` section. Without one, DHP is off."""
+    try:
+        return DHPConfig(**dataclasses.asdict(config.dhp)) if hasattr(config, "dhp") else DHPConfig()
+    except Refused as error:
+        raise Refused(error.refusals, _spelling(config)) from None
 
-        cpu.enable(config)
-    if not dhp.enabled:
-        return
+
+def check_config(config: ConfigContainer, dhp: DHPConfig) -> None:
+    """Raise one error that lists every broken rule, by Bridge's keys."""
+    shared = broken_rules(_Settings(config), dhp, get_world_size_safe())
+    _spelling(config).refuse([*shared, *(_bridge_features(config) if dhp.enabled else ())])
+
+
+def prepare_for_plans(config: ConfigContainer) -> None:
+    """Change the few settings that a planned step needs otherwise, and say so."""
     if not config.model.calculate_per_token_loss or config.ddp.average_in_collective:
         note(
             "setting model.calculate_per_token_loss=true and ddp.average_in_collective=false: every token of a step "
@@ -66,8 +71,8 @@ def settle(config: Any, dhp: DHPConfig) -> None:
             note(f"dataset.task_encoder.{name} is set, so Bridge's loader {effect.format(cap)}; null lifts it")
 
 
-def lift_default_caps(config: Any) -> None:
-    """By default Bridge's Qwen encoder removes the long samples that DHP is for. Caps that were chosen stay."""
+def lift_default_caps(config: ConfigContainer) -> None:
+    """Lift the default caps of Bridge's Qwen encoder, which remove the long samples that DHP is for."""
     encoder = _read(config, "dataset.task_encoder")
     for entry in dataclasses.fields(encoder) if dataclasses.is_dataclass(encoder) else ():
         if entry.name in _CAPS and entry.default is not None and getattr(encoder, entry.name) == entry.default:
@@ -76,55 +81,47 @@ def lift_default_caps(config: Any) -> None:
 
 
 def refuse_cleared_hierarchy(
-    original: Callable[..., Any], checkpoint_path: Any, model_cfg: Any, *rest: Any, **more: Any
-) -> Any:
-    """A hook. `load_megatron_model` clears the sizes and keeps the type, and `mp_overrides` may then raise CP."""
+    original: Callable[..., T], checkpoint_path: str, model_cfg: object, *rest: object, **more: object
+) -> T:
+    """The hook that checks a loaded model: Bridge clears its sizes, keeps its type, and lets the caller raise CP."""
     if (getattr(model_cfg, "context_parallel_size", None) or 1) > 1:
-        with in_bridge_terms({}):
-            for problem in missing_hierarchy(model_cfg):
-                raise DHPError(
-                    f"loading {checkpoint_path}: {problem} Bridge clears saved sizes: put them in mp_overrides."
-                )
+        advice = ". Bridge clears saved sizes, so put them in mp_overrides"
+        refusals = [dataclasses.replace(one, remedy=one.remedy + advice) for one in missing_hierarchy(model_cfg)]
+        Spelling(_key).refuse(refusals, f"the model of {checkpoint_path}")
     return original(checkpoint_path, model_cfg, *rest, **more)
 
 
-@contextlib.contextmanager
-def in_bridge_terms(places: Mapping[str, str]) -> Iterator[None]:
-    """The shared rules speak of Megatron-LM's flags. This puts Bridge's keys there, with where each was set."""
-    try:
-        yield
-    except DHPError as error:
-        spellings = {feature.name: feature.flag for feature in UNSUPPORTED}
-        keys = {
-            spellings.get(entry.argument, "--" + entry.argument.replace("_", "-")): key
-            for key, entry in reversed(known_keys().items())
-        }
-        message = re.sub(r"--[a-z0-9-]+", lambda match: keys.get(match[0], match[0]), str(error))
-        message = re.sub(r"(dhp\.\w+) \(\1\)", r"\1", message)
-        named = set(re.findall(r"\w+(?:\.\w+)*", message)) - {"dhp.enabled"}
-        lines = [f"  {key} is set by {place}" for key, place in places.items() if key in named]
-        raise DHPError("\n".join([message, *lines])) from error.__cause__
+def _spelling(config: ConfigContainer) -> Spelling:
+    return Spelling(_key, dict(config._dhp_places))
+
+
+def _key(setting: str) -> str:
+    """Bridge's key for an argument of Megatron-LM. What only Bridge has is named by its key already."""
+    if setting in _REFUSED or setting == "world_size":
+        return setting
+    return next((name for name, key in known_keys().items() if key.argument == setting), f"model.{setting}")
 
 
 class _Settings:
     """A container's sections as the one flat namespace that the shared rules read."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: ConfigContainer) -> None:
         self._sections = (config.model, config.ddp, config.dist, config.validation)
         self.sft = any(getattr(config.dataset, name, None) for name in _PACKING)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         values = [getattr(section, name) for section in self._sections if hasattr(section, name)]
         if not values:
             raise AttributeError(name)
         return next(filter(None, values), values[0])
 
 
-def _bridge_features(config: Any) -> Iterator[str]:
+def _bridge_features(config: ConfigContainer) -> Iterator[Refusal]:
     for key, reason in _REFUSED.items():
         if (value := _read(config, key)) and value != "none":
-            yield f"{key} cannot be used with dhp.enabled: {reason}; turn it off."
+            yield unsupported(key, value, reason, "turn it off")
 
 
-def _read(config: Any, key: str) -> Any:
+def _read(config: ConfigContainer, key: str) -> Any:
+    """The value of a dotted key; None if any part of it is absent."""
     return functools.reduce(lambda owner, name: getattr(owner, name, None), key.split("."), config)

@@ -15,8 +15,7 @@ from megatron.core.utils import get_model_config, unwrap_model
 from megatron_dhp.engine import sizing
 from megatron_dhp.engine.session import Session
 from megatron_dhp.errors import DHPError
-from megatron_dhp.hosts.bridge import qwen3_vl
-from megatron_dhp.hosts.bridge.container import DHPContainer
+from megatron_dhp.hosts.bridge import qwen3_vl, rules
 from megatron_dhp.hosts.bridge.state import running
 from megatron_dhp.mcore.attention import DHPAttention, build_with_dhp_attention
 from megatron_dhp.mcore.patching import bind
@@ -25,7 +24,7 @@ from megatron_dhp.runtime.device import accelerator
 
 def form_pool(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     groups, config = original(*args, **kwargs), bind(original, args, kwargs).arguments["cfg"]
-    if isinstance(config, DHPContainer) and (dhp := config.dhp_config()).enabled:
+    if (dhp := rules.dhp_config(config)).enabled:
         kind = "cpu" if dhp.cpu else accelerator()
         device = torch.device(kind) if kind == "cpu" else torch.device(kind, getattr(torch, kind).current_device())
         running.end()

@@ -3,15 +3,19 @@
 import argparse
 import sys
 from collections.abc import Callable
-from typing import Any
 
 from megatron_dhp.config.dhp import DHPConfig
-from megatron_dhp.config.rules import missing_hierarchy
+from megatron_dhp.config.rules import require_hierarchy
 from megatron_dhp.errors import DHPError
-from megatron_dhp.recipes.arguments import add_recipe_argument, apply_recipes, naming_sources
+from megatron_dhp.recipes.arguments import add_recipe_argument, apply_recipes
 
 
-def parse_arguments(original: Callable[..., Any], extra_args_provider: Any = None, *rest: Any, **kwargs: Any) -> Any:
+def parse_arguments(
+    original: Callable[..., argparse.Namespace],
+    extra_args_provider: Callable[[argparse.ArgumentParser], argparse.ArgumentParser] | None = None,
+    *rest: object,
+    **kwargs: object,
+) -> argparse.Namespace:
     parsers = []
 
     def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -24,10 +28,11 @@ def parse_arguments(original: Callable[..., Any], extra_args_provider: Any = Non
     args = original(add_arguments, *rest, **kwargs)
     if "--dhp-config" not in words:
         return args
-    with naming_sources(supplied := apply_recipes(args, parsers[-1], sys.argv[1:])):
-        DHPConfig.from_arguments(args)
-        for problem in missing_hierarchy(args):
-            raise DHPError(problem)
+    # Megatron's fault tolerance and in-process restart peek at the flags so, without those that the script adds.
+    is_peek = extra_args_provider is None and kwargs.get("ignore_unknown_args", False)
+    supplied = apply_recipes(args, parsers[-1], sys.argv[1:], whole_parser=not is_peek)
+    DHPConfig.from_arguments(args)
+    require_hierarchy(args)
     if "--global-batch-size" in supplied:
         args._is_global_batch_size_explicitly_specified = True
     if args.max_position_embeddings is None and not hasattr(args, "hf_model"):

@@ -10,7 +10,7 @@ from megatron.core import parallel_state
 from megatron.training import global_vars
 
 from megatron_dhp.config.dhp import DHPConfig, add_dhp_arguments
-from megatron_dhp.config.rules import missing_hierarchy, validate
+from megatron_dhp.config.rules import require_hierarchy, validate
 from megatron_dhp.engine.session import Session
 from megatron_dhp.errors import DHPError
 from megatron_dhp.hosts.megatron_lm.state import begin_session, end_session, plug_ins
@@ -87,8 +87,7 @@ def join_ranks(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def refuse_missing_hierarchy(original: Callable[..., Any], config: Any) -> None:
     if config.context_parallel_size > 1:
-        for problem in missing_hierarchy(config):
-            raise DHPError(f"{type(config).__name__}: {problem}")
+        require_hierarchy(config)
     original(config)
 
 

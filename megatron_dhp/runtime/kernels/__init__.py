@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from megatron_dhp.config.kernels import KERNEL_NAMES
+from megatron_dhp.config.dhp import KERNEL_NAMES
 
 if TYPE_CHECKING:
     from megatron_dhp.runtime.kernels.base import BlockKernel

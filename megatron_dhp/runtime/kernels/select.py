@@ -5,7 +5,7 @@ import logging
 
 import torch
 
-from megatron_dhp.config.kernels import KERNEL_NAMES
+from megatron_dhp.config.dhp import KERNEL_NAMES
 from megatron_dhp.errors import DHPError
 from megatron_dhp.runtime.kernels.ascend import AscendKernel
 from megatron_dhp.runtime.kernels.base import BlockKernel, UnfitError, Workload
