@@ -5,10 +5,13 @@ from fractions import Fraction
 
 import av
 import numpy as np
+import pytest
 from PIL import Image
 
 from megatron_dhp.data.corpus import open_corpus
 from megatron_dhp.data.settings import DataSettings
+from megatron_dhp.errors import DHPError
+from megatron_dhp.hf_checkpoint import open_checkpoint
 
 
 def picture(height, width, number=0):
@@ -82,3 +85,33 @@ def text_of(corpus, index):
 
 def pictures_of(corpus, index):
     return np.concatenate(corpus.decode(index, range(len(corpus.sample(index).frames))))
+
+
+def chat(*turns, system=None, **keys):
+    """Questions and answers in turn. Each is a text, a list of parts, or the keys of a whole message."""
+    messages = [
+        {"role": ("user", "assistant")[number % 2], **(turn if isinstance(turn, dict) else {"content": turn})}
+        for number, turn in enumerate(turns)
+    ]
+    return {**keys, "messages": [{"role": "system", "content": system}, *messages] if system else messages}
+
+
+def said(corpus, index):
+    """The supervised text."""
+    sample = corpus.sample(index)
+    return corpus.processor.tokenizer.decode(sample.tokens[sample.supervised])
+
+
+def problem_of(folder, record, processor):
+    """Why this record is refused."""
+    with pytest.raises(DHPError, match=r"(?s)1 bad sample.*train\.jsonl:1: ") as refusal:
+        corpus_of(folder, [record], processor)
+    return str(refusal.value)
+
+
+def published(name):
+    """The folder of a published checkpoint's small files."""
+    try:
+        return open_checkpoint(name).folder
+    except DHPError as error:
+        pytest.skip(f"the hub cannot be reached: {error}")

@@ -16,7 +16,6 @@ from megatron_dhp.runtime.device import upload
 Size: TypeAlias = tuple[int, int]  # height and width
 
 CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
-FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # in the order of Pillow's numbers
 # transformers resizes with torch where torch has the filter. Pillow's results differ from torch's by rounding.
 _IN_TORCH = ("bilinear", "bicubic", "lanczos") if torch.__version__ >= "2.12" else ("bilinear", "bicubic")
 
@@ -42,7 +41,7 @@ class Shown(NamedTuple):
 
 @dataclass(frozen=True)
 class PixelFormat:
-    filter: str
+    filter: str  # the name of one of Pillow's, in lower case
     mean: tuple[float, ...]
     std: tuple[float, ...]
     scale: float
@@ -52,19 +51,23 @@ class PixelFormat:
         cls, config: ConfigSection, mean: tuple[float, ...], std: tuple[float, ...], filter_name: str = "bicubic"
     ) -> Self:
         """The arguments after `config` are the defaults of the family's processor in transformers."""
+        from PIL import Image
+
         if config.get("do_resize") is False or config.get("do_center_crop"):
             raise DHPError(
                 f"{config.source}: the processor must resize and not crop: set do_resize to true and do_center_crop "
                 "to false"
             )
-        config.require("resample", *range(len(FILTERS)))
+        config.require("resample", *map(int, Image.Resampling))
+        if "resample" in config:
+            filter_name = Image.Resampling(config["resample"]).name.lower()
         values = (config.get("image_mean", mean), config.get("image_std", std))
         mean, std = (
             tuple(np.broadcast_to(value, 3).astype(float).tolist())
             for value in (values if config.get("do_normalize", True) else (0, 1))
         )
         scale = config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1.0
-        return cls(FILTERS[int(config["resample"])] if "resample" in config else filter_name, mean, std, scale)
+        return cls(filter_name, mean, std, scale)
 
     def resize(self, picture: np.ndarray, size: Size) -> np.ndarray:
         """uint8 [height, width, 3], in and out."""
@@ -73,7 +76,7 @@ class PixelFormat:
         if self.filter not in _IN_TORCH:
             from PIL import Image
 
-            return np.asarray(Image.fromarray(picture).resize(size[::-1], FILTERS.index(self.filter)))
+            return np.asarray(Image.fromarray(picture).resize(size[::-1], Image.Resampling[self.filter.upper()]))
         batch = torch.from_numpy(picture)[None].permute(0, 3, 1, 2)
         resized = torch.nn.functional.interpolate(batch, size, mode=self.filter, antialias=True)
         return resized[0].permute(1, 2, 0).contiguous().numpy()

@@ -41,7 +41,7 @@ class ChatTemplate:
 
     def __init__(self, source: str, tokenizer: Tokenizer, media_parts: Mapping[str, Json]) -> None:
         self._source, self._tokenizer, self._media_parts = source, tokenizer, media_parts
-        self._variables = tokenizer.transformers.special_tokens_map
+        self._variables = {**tokenizer.transformers.special_tokens_map, "tools": None, "documents": None}
         self._takes_strings = True  # some templates read a list of parts only, and pass over a string in silence
         self._takes_strings = bool(self._trial("user", "assistant"))
         question, answer = (self._trial_message(role) for role in ("user", "assistant"))
@@ -130,16 +130,16 @@ class ChatTemplate:
     def _apply(
         self, messages: Sequence[_Message], extras: Mapping[str, Json] | None = None, *, prompt: bool = False
     ) -> str:
-        from transformers.utils.chat_template_utils import render_jinja_template
+        # What `apply_chat_template` calls in the end. That would copy the messages each time, and take no function.
+        from transformers.utils.chat_template_utils import _compile_jinja_template
 
-        variables = {**self._variables, "strftime_now": _TODAY.strftime, **(extras or {})}
+        variables = {**self._variables, **(extras or {})}
         try:
-            texts, _ = render_jinja_template(
-                [messages], chat_template=self._source, add_generation_prompt=prompt, **variables
+            return _compile_jinja_template(self._source).render(
+                variables, messages=messages, add_generation_prompt=prompt, strftime_now=_TODAY.strftime
             )
         except Exception as error:  # a template may raise anything
             raise DHPError(f"the chat template fails: {error}") from None
-        return texts[0]
 
     def _trial_message(self, role: str) -> _Message:
         text = _TRIAL_TEXTS[role]
