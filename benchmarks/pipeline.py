@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 
 from megatron_dhp.pipeline import parse_problem, plan_pipeline
 from megatron_dhp.pipeline.costs import SiteCosts
-from megatron_dhp.pipeline.problem import Link, Problem
+from megatron_dhp.pipeline.problem import Link, PipelineProblem
 
 # For each stage: site, first layer, the layer after its last, replicas.
 Placement: TypeAlias = list[tuple[str, int, int, int]]
@@ -37,7 +37,7 @@ def shares(total: int, parts: int) -> list[tuple[int, int]]:
     return list(pairwise(total * part // parts for part in range(parts + 1)))
 
 
-def make_problem(layers: list[dict[str, float]], gpus: int, sites: int, gigabits: float) -> Problem:
+def make_problem(layers: list[dict[str, float]], gpus: int, sites: int, gigabits: float) -> PipelineProblem:
     link = {"bytes_per_second": gigabits * 1e9 / 8, "latency_seconds": 0.005}
     chain: list[dict[str, Any]] = [
         {"name": f"site{index}", "gpus": stop - start, "bytes_per_second": 1e11, "link_to_next": link}
@@ -46,7 +46,7 @@ def make_problem(layers: list[dict[str, float]], gpus: int, sites: int, gigabits
     return parse_problem({"micro_batches": MICRO_BATCHES, "layers": layers, "sites": chain})
 
 
-def iteration_seconds(problem: Problem, placement: Placement) -> float:
+def iteration_seconds(problem: PipelineProblem, placement: Placement) -> float:
     costs = {site.name: SiteCosts(problem.job, site) for site in problem.sites}
     times = [costs[site].describe(*span, None).compute_seconds for site, *span in placement]
     for (sender, *_), (site, cut, *_) in pairwise(placement):
@@ -54,7 +54,7 @@ def iteration_seconds(problem: Problem, placement: Placement) -> float:
     return problem.job.iteration_seconds(len(placement), max(times))
 
 
-def even_split(problem: Problem) -> float:
+def even_split(problem: PipelineProblem) -> float:
     """Equal layer counts, and each site's GPUs shared equally, at the number of stages that suits it best."""
     times = []
     for per_site in range(1, min(site.gpus for site in problem.sites) + 1):
@@ -65,7 +65,7 @@ def even_split(problem: Problem) -> float:
     return min(times)
 
 
-def link_blind(problem: Problem) -> float:
+def link_blind(problem: PipelineProblem) -> float:
     """The best plan if the links between sites were free, run on the real ones."""
     free = Link(bytes_per_second=float("inf"), latency_seconds=0.0)
     plan = plan_pipeline(replace(problem, sites=tuple(replace(site, link_to_next=free) for site in problem.sites)))

@@ -2,15 +2,13 @@
 
 import argparse
 import json
-import os
 from collections.abc import Sequence
 
-from megatron_dhp.errors import DHPError
+from megatron_dhp.config.values import LARGEST_COUNT
 from megatron_dhp.pipeline import PipelinePlan, exchange, load_problem, plan_pipeline
-from megatron_dhp.pipeline.drawing import draw_plan
 from megatron_dhp.pipeline.files import load_job, load_site
-from megatron_dhp.pipeline.problem import Job, Site
-from megatron_dhp.pipeline.report import format_plan
+from megatron_dhp.pipeline.problem import PipelineJob, Site
+from megatron_dhp.pipeline.report import PICTURE, draw_plan, format_plan
 
 
 def main(argv: Sequence[str]) -> int:
@@ -62,8 +60,8 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _whole(word: str, least: int = 0) -> int:
-    if not word.isdecimal() or int(word) < least:
-        raise argparse.ArgumentTypeError(f"{word!r} is not a whole number of {least} or more")
+    if not word.isdecimal() or not least <= float(word) <= LARGEST_COUNT:
+        raise argparse.ArgumentTypeError(f"{word!r} is not a whole number from {least} to {LARGEST_COUNT}")
     return int(word)
 
 
@@ -75,6 +73,8 @@ def _plan(args: argparse.Namespace) -> None:
     overrides = {key: value for key in ("stages", "replicas") if (value := getattr(args, key))}
     if args.pre_partition is not None:
         overrides["pre_partition"] = {"overlap": args.pre_partition}
+    if args.draw:
+        PICTURE.check(args.draw, [args.file])
     problem = load_problem(args.file, **overrides)
     plan = plan_pipeline(problem, megatron=args.megatron)
     if args.draw:
@@ -100,11 +100,7 @@ def _backtrack(args: argparse.Namespace) -> None:
         print(f"\nSend {args.output} to {previous}, which gives it to backtrack as --cut.")
 
 
-def _load_site(args: argparse.Namespace) -> tuple[Job, Site]:
-    for option in ("model", "site", "summary", "cut"):
-        path = getattr(args, option, None)
-        if path and args.output and os.path.realpath(path) == os.path.realpath(args.output):
-            raise DHPError(f"--output would overwrite {path}, which is --{option}; choose another name")
+def _load_site(args: argparse.Namespace) -> tuple[PipelineJob, Site]:
     job = load_job(args.model)
     return job, load_site(args.site, job)
 

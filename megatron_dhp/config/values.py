@@ -35,7 +35,7 @@ class Between:
 
     def __get_pydantic_core_schema__(self, kind: type, handler: GetCoreSchemaHandler) -> CoreSchema:
         bounds = Field(ge=self.least, le=self.most)
-        return handler.generate_schema(Annotated[kind, bounds, BeforeValidator(_refuse_switch)])
+        return handler.generate_schema(Annotated[kind, bounds, BeforeValidator(_as_number)])
 
 
 @dataclass(frozen=True)
@@ -186,10 +186,10 @@ def _is_record(kind: Annotation) -> bool:
     return dataclasses.is_dataclass(kind) or is_typeddict(kind)
 
 
-def _refuse_switch(value: object) -> object:
+def _as_number(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("not a number")
-    return value
+    return float(value) if isinstance(value, str) else value  # also a whole number may be quoted as "1e3"
 
 
 @functools.cache

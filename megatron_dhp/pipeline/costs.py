@@ -1,13 +1,14 @@
 """What a stage costs at one site. A stage holds the layers `start` to `stop - 1`; a cut at `l` follows `l` layers."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from megatron_dhp.pipeline.plan import Stage
-from megatron_dhp.pipeline.problem import Job, Site
+from megatron_dhp.pipeline.problem import PipelineJob, Site
 
 Floats: TypeAlias = NDArray[np.float64]
 
@@ -23,22 +24,32 @@ class SiteCosts:
     The search hands out `slots`. A slot is one GPU or, when every stage has the same replicas, one stage's GPUs.
     """
 
-    def __init__(self, job: Job, site: Site) -> None:
+    def __init__(self, job: PipelineJob, site: Site) -> None:
         self.job, self.site = job, site
         position = job.site_names.index(site.name)
         later_sites = len(job.site_names) - 1 - position
         self.layers = job.layer_range(position)
         self.max_stages = (job.stages or len(job.layers)) - later_sites  # of the pipeline up to this site's end
         self.slots = min(site.gpus // job.replicas, len(self.layers)) if job.replicas else site.gpus
-        self._seconds = _range_sums([layer.seconds for layer in job.layers])
-        self._parameter_bytes = _range_sums([layer.parameter_bytes for layer in job.layers])
-        self.memory_bytes = _range_sums([layer.memory_bytes for layer in job.layers])
 
         cut_bytes = np.array([0.0, *(layer.output_bytes for layer in job.layers)])
         self.inner_cut: Floats = cut_bytes / site.bytes_per_second
         self.outer_cut: Floats = np.zeros_like(cut_bytes)
         if later_sites and site.link_to_next:
             self.outer_cut = cut_bytes / site.link_to_next.bytes_per_second + site.link_to_next.latency_seconds
+
+    # Tables of layers x layers, made on first use: a search that is too large is refused before it pays for them.
+    @cached_property
+    def _seconds(self) -> Floats:
+        return _range_sums([layer.seconds for layer in self.job.layers])
+
+    @cached_property
+    def _parameter_bytes(self) -> Floats:
+        return _range_sums([layer.parameter_bytes for layer in self.job.layers])
+
+    @cached_property
+    def _memory_bytes(self) -> Floats:
+        return _range_sums([layer.memory_bytes for layer in self.job.layers])
 
     def stages_ending_at(self, stop: int) -> Floats:
         """`[start, slots - 1]` -> the least cost of one stage on at most that many slots."""
@@ -57,7 +68,7 @@ class SiteCosts:
             replicas=replicas,
             compute_seconds=float(self._compute_seconds(stop, np.array([replicas]))[start, 0]),
             communication_seconds=communication_seconds,
-            memory_bytes=float(self.memory_bytes[start, stop]),
+            memory_bytes=float(self._memory_bytes[start, stop]),
         )
 
     def _compute_seconds(self, stop: int, replicas: NDArray[np.int64]) -> Floats:
@@ -71,13 +82,13 @@ class SiteCosts:
         return forbidden
 
     def _excess_bytes(self, stop: int) -> Floats:
-        return np.maximum(self.memory_bytes[:stop, stop] - (self.site.memory_bytes or np.inf), 0)
+        return np.maximum(self._memory_bytes[:stop, stop] - (self.site.memory_bytes or np.inf), 0)
 
 
 class MemoryExcess(SiteCosts):
     """A stage costs the bytes by which it overflows a GPU, so that the search finds the nearest miss."""
 
-    def __init__(self, job: Job, site: Site) -> None:
+    def __init__(self, job: PipelineJob, site: Site) -> None:
         super().__init__(job, site)
         self.slots = min(self.slots, len(self.layers))
         self.inner_cut = self.outer_cut = np.zeros_like(self.inner_cut)

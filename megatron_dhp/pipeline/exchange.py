@@ -3,34 +3,45 @@
 import numpy as np
 
 from megatron_dhp.errors import DHPError
-from megatron_dhp.files import FilePath
+from megatron_dhp.files import FilePath, check_output
 from megatron_dhp.pipeline.costs import Floats, SiteCosts
-from megatron_dhp.pipeline.launch import Launch
 from megatron_dhp.pipeline.limits import check_job, check_sites, explain_failure
-from megatron_dhp.pipeline.messages import CutMessage, read_cut, read_summary, summary_digest, write_cut, write_summary
-from megatron_dhp.pipeline.plan import PipelinePlan
-from megatron_dhp.pipeline.problem import Job, Site
+from megatron_dhp.pipeline.messages import (
+    CUT,
+    SUMMARY,
+    CutMessage,
+    output_kind,
+    read_cut,
+    read_summary,
+    summary_digest,
+    write_cut,
+    write_summary,
+)
+from megatron_dhp.pipeline.plan import Launch, PipelinePlan
+from megatron_dhp.pipeline.problem import PipelineJob, Site
 from megatron_dhp.pipeline.search import best_end, empty_summary, extend, trace_back
 from megatron_dhp.pipeline.solve import describe_stages
 
 
-def neighbours(job: Job, site: Site) -> tuple[str | None, str | None]:
+def neighbours(job: PipelineJob, site: Site) -> tuple[str | None, str | None]:
     """The names of the sites before and after this one."""
     chain = [None, *job.site_names, None]
     position = chain.index(site.name)
     return chain[position - 1], chain[position + 1]
 
 
-def forward(job: Job, site: Site, summary_path: FilePath | None, output: FilePath) -> None:
+def forward(job: PipelineJob, site: Site, summary_path: FilePath | None, output: FilePath) -> None:
     """Write this site's summary. The last site picks the best entry instead, and writes it as a cut for itself."""
     _, following = neighbours(job, site)
+    check_output(output, output_kind(SUMMARY if following else CUT), [summary_path])
     _, incoming, summary = _search(job, site, summary_path)
     if following and np.isfinite(summary).any():
         write_summary(output, job, site.name, following, summary)
     elif not following and (end := best_end(job, summary)):
         choice = CutMessage(
             answers=summary_digest(summary),
-            cut=end,
+            stages=end.stages,
+            layers=end.layers,
             total_stages=end.stages,
             bottleneck_seconds=float(summary[end]),
             later_stages=(),
@@ -41,7 +52,7 @@ def forward(job: Job, site: Site, summary_path: FilePath | None, output: FilePat
 
 
 def backtrack(
-    job: Job, site: Site, summary_path: FilePath | None, cut_path: FilePath, output: FilePath | None
+    job: PipelineJob, site: Site, summary_path: FilePath | None, cut_path: FilePath, output: FilePath | None
 ) -> PipelinePlan:
     """This site's stages. Every site but the first also writes the cut for the site before it."""
     previous, following = neighbours(job, site)
@@ -49,6 +60,8 @@ def backtrack(
         raise DHPError(f"give --output: site {site.name!r} must write a cut for {previous!r}")
     if output is not None and not previous:
         raise DHPError(f"drop --output: site {site.name!r} is the first, so it sends no cut")
+    if output is not None:
+        check_output(output, output_kind(CUT), [summary_path, cut_path])
     received = read_cut(cut_path, job, following or site.name, site.name)
     # Searching again keeps a site free of state, and shows whether anything changed between the two steps.
     costs, incoming, summary = _search(job, site, summary_path)
@@ -65,7 +78,8 @@ def backtrack(
     if previous and output is not None:
         reply = CutMessage(
             answers=summary_digest(incoming),
-            cut=start,
+            stages=start.stages,
+            layers=start.layers,
             total_stages=received.total_stages,
             bottleneck_seconds=received.bottleneck_seconds,
             later_stages=layout if job.replicas else (),
@@ -82,7 +96,7 @@ def backtrack(
     )
 
 
-def _search(job: Job, site: Site, summary_path: FilePath | None) -> tuple[SiteCosts, Floats, Floats]:
+def _search(job: PipelineJob, site: Site, summary_path: FilePath | None) -> tuple[SiteCosts, Floats, Floats]:
     check_job(job)
     check_sites(job, [site])
     previous, _ = neighbours(job, site)

@@ -1,5 +1,6 @@
 """Why a problem has no plan: which limit fails, and by how much."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -7,12 +8,14 @@ import numpy as np
 
 from megatron_dhp.errors import DHPError
 from megatron_dhp.pipeline.costs import Floats, MemoryExcess
-from megatron_dhp.pipeline.problem import Job, Site
+from megatron_dhp.pipeline.problem import PipelineJob, Site
 from megatron_dhp.pipeline.report import format_bytes
-from megatron_dhp.pipeline.search import Cut, extend, trace_back
+from megatron_dhp.pipeline.search import MAX_TABLE_BYTES, Cut, extend, trace_back
+
+_TABLES_PER_SITE = 4  # of layers x layers: three sums in its costs, and its summary
 
 
-def check_job(job: Job) -> None:
+def check_job(job: PipelineJob) -> None:
     """Refuse counts that no hardware could meet."""
     sites, layers = len(job.site_names), len(job.layers)
     if job.stages and job.stages < sites:
@@ -30,8 +33,13 @@ def check_job(job: Job) -> None:
         )
 
 
-def check_sites(job: Job, sites: Sequence[Site]) -> None:
-    """Refuse sites that have too few GPUs. `sites` is the whole chain or a part of it."""
+def check_sites(job: PipelineJob, sites: Sequence[Site]) -> None:
+    """Refuse sites that have too few GPUs, or are too many. `sites` is the whole chain or a part of it."""
+    if (table_bytes := _TABLES_PER_SITE * len(sites) * 8 * len(job.layers) ** 2) > MAX_TABLE_BYTES:
+        raise DHPError(
+            f"searching {len(job.layers)} layers at {len(sites)} sites takes {table_bytes / 1e9:.1f} GB, over the "
+            f"limit of {MAX_TABLE_BYTES / 1e9:.0f} GB; merge layers, or plan the sites apart"
+        )
     replicas = job.replicas or 1
     for site in sites:
         if site.gpus < replicas:
@@ -44,7 +52,7 @@ def check_sites(job: Job, sites: Sequence[Site]) -> None:
         raise _too_few_gpus(job, job.stages, room)
 
 
-def explain_failure(job: Job, sites: Sequence[Site], incoming: Floats) -> DHPError:
+def explain_failure(job: PipelineJob, sites: Sequence[Site], incoming: Floats) -> DHPError:
     """The error for consecutive `sites` that cannot continue from the summary `incoming`."""
     chain = [MemoryExcess(job, site) for site in sites]
     summaries = _summaries(chain, incoming)
@@ -52,15 +60,22 @@ def explain_failure(job: Job, sites: Sequence[Site], incoming: Floats) -> DHPErr
     if np.isfinite(excess.min()):
         return _out_of_memory(chain, summaries, excess)
     reached = summaries[-1]
-    if job.pre_partition:
-        for overlap in range(job.pre_partition.overlap + 1, len(job.layers) + 1):
-            wider = replace(job, pre_partition=replace(job.pre_partition, overlap=overlap))
-            reached = _summaries([MemoryExcess(wider, site) for site in sites], incoming)[-1]
-            if np.isfinite(_acceptable(job, sites, reached).min()):
-                return DHPError(
-                    f"no plan lies within the pre-partition: its overlap is {job.pre_partition.overlap} and must be "
-                    f"at least {overlap}; raise it, or drop the pre-partition"
-                )
+    if given := job.pre_partition:
+
+        def reached_with(overlap: int) -> Floats:
+            wider = replace(job, pre_partition=replace(given, overlap=overlap))
+            return _summaries([MemoryExcess(wider, site) for site in sites], incoming)[-1]
+
+        overlaps = range(len(job.layers) + 1)
+        least = bisect_left(
+            overlaps, True, key=lambda each: np.isfinite(_acceptable(job, sites, reached_with(each)).min())
+        )
+        if least in overlaps:
+            return DHPError(
+                f"no plan lies within the pre-partition: its overlap is {given.overlap} and must be at least {least}; "
+                "raise it, or drop the pre-partition"
+            )
+        reached = reached_with(overlaps[-1])
     counts = np.flatnonzero(np.isfinite(reached[:, -1]))
     if job.stages and len(counts):
         return _too_few_gpus(job, job.stages, int(counts.max()))
@@ -74,7 +89,7 @@ def _summaries(chain: Sequence[MemoryExcess], incoming: Floats) -> list[Floats]:
     return summaries
 
 
-def _acceptable(job: Job, sites: Sequence[Site], summary: Floats) -> Floats:
+def _acceptable(job: PipelineJob, sites: Sequence[Site], summary: Floats) -> Floats:
     """The entries that count as success: at the end of the chain, only the whole model in the stages asked for."""
     if sites[-1].name != job.site_names[-1]:
         return summary
@@ -105,7 +120,7 @@ def _out_of_memory(chain: Sequence[MemoryExcess], summaries: Sequence[Floats], e
     )
 
 
-def _too_few_gpus(job: Job, stages: int, room: int) -> DHPError:
+def _too_few_gpus(job: PipelineJob, stages: int, room: int) -> DHPError:
     each = f" of {job.replicas} replicas" if job.replicas else ""
     return DHPError(
         f"stages is {stages}, but the sites can hold only {room}{each}: {stages - room} too many; "

@@ -2,15 +2,46 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from itertools import groupby
 from typing import Any
 
 from megatron_dhp.errors import DHPError
-from megatron_dhp.pipeline.launch import Launch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    """A pipeline of equal replicas, in Megatron's terms."""
+
+    replicas: int
+    stages: tuple[tuple[str, int], ...]  # each stage's site and number of layers
+
+    @property
+    def world_size(self) -> int:
+        return self.replicas * len(self.stages)
+
+    def flags(self) -> list[str]:
+        flags = ["--pipeline-model-parallel-size", str(len(self.stages))]
+        if len(self.stages) > 1:
+            decoder = "|".join(f"t*{layers}" for _, layers in self.stages)
+            flags += ["--pipeline-model-parallel-layout", f"E,{decoder},L"]
+        return flags
+
+    def site_ranks(self) -> dict[str, range]:
+        """The global ranks of each site: one block, as the stage changes slowest in Megatron's default order."""
+        ranks, first = {}, 0
+        for site, stages in groupby(site for site, _ in self.stages):
+            ranks[site] = range(first, first + self.replicas * len(list(stages)))
+            first = ranks[site].stop
+        return ranks
+
+    def to_json(self) -> dict[str, object]:
+        ranks = [{"site": site, "first_rank": own[0], "last_rank": own[-1]} for site, own in self.site_ranks().items()]
+        return {"flags": self.flags(), "world_size": self.world_size, "replicas": self.replicas, "ranks": ranks}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Stage:
-    """Layers count from 0, and both ends are included. Times are per micro-batch."""
+    """One stage of a plan. Layers count from 0, and both ends are included. Times are per micro-batch."""
 
     site: str
     first_layer: int
@@ -44,6 +75,7 @@ class PipelinePlan:
         return self.launch.flags()
 
     def to_json(self) -> dict[str, Any]:
+        """What `--json` prints."""
         document = {"version": 1, **asdict(self), "stages": [asdict(stage) for stage in self.stages]}
         del document["launch"]
         return document | ({"megatron": self.launch.to_json()} if self.launch else {})

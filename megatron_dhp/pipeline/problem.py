@@ -1,9 +1,29 @@
-"""The problem, split into what all sites share (`Job`) and what each keeps to itself (`Site`)."""
+"""The problem, split into what all sites share (`PipelineJob`) and what each keeps to itself (`Site`)."""
 
+import unicodedata
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Annotated, TypeAlias
+
+from pydantic import BeforeValidator
+
+from megatron_dhp.config.values import Amount, Between, Positive, Wanted
 
 MAX_LAYERS = 4096  # the search keeps tables of layers x layers
+MAX_SITES = 256
+MAX_GPUS = 65536  # of one site
+
+
+def _normal_name(value: object) -> str:
+    name = " ".join(str(value).split()) if type(value) in (str, int) else ""
+    if not 0 < len(name) <= 100 or any(unicodedata.category(character) in ("Cc", "Cs") for character in name):
+        raise ValueError("not a name")
+    return unicodedata.normalize("NFC", name)  # sites type each other's names on different systems
+
+
+SiteName: TypeAlias = Annotated[
+    str, BeforeValidator(_normal_name), Wanted("a name of up to 100 characters, in quotes if it reads as yes or no")
+]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,18 +36,20 @@ class Layer:
 
 @dataclass(frozen=True, kw_only=True)
 class Link:
-    bytes_per_second: float
-    latency_seconds: float
+    bytes_per_second: Positive
+    latency_seconds: Amount = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Site:
-    name: str
-    gpus: int
-    speed: float
-    bytes_per_second: float
-    memory_bytes: float | None  # of one GPU
-    link_to_next: Link | None
+    """A site, by the keys of its file."""
+
+    name: SiteName
+    gpus: Annotated[int, Between(1, MAX_GPUS)]
+    speed: Positive = 1.0
+    bytes_per_second: Positive
+    memory_bytes: Positive | None = None  # of one GPU
+    link_to_next: Link | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +59,9 @@ class PrePartition:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class PipelineJob:
+    """The model and the rules of the pipeline, which every site knows."""
+
     layers: tuple[Layer, ...]
     micro_batches: int
     site_names: tuple[str, ...]
@@ -64,6 +88,6 @@ class Job:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Problem:
-    job: Job
+class PipelineProblem:
+    job: PipelineJob
     sites: tuple[Site, ...]

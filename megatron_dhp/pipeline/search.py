@@ -12,10 +12,11 @@ import numpy as np
 
 from megatron_dhp.errors import DHPError
 from megatron_dhp.pipeline.costs import Floats, SiteCosts
-from megatron_dhp.pipeline.problem import Job
+from megatron_dhp.pipeline.problem import PipelineJob
 
 _BLOCK_VALUES = 1 << 16  # stays in the processor's cache
-_MAX_TABLE_BYTES = 4e9
+MAX_TABLE_BYTES = 4e9
+_MAX_COMPARISONS = 1e11  # of one site's search
 
 
 class Cut(NamedTuple):
@@ -31,7 +32,7 @@ class Span(NamedTuple):
     slots: int
 
 
-def empty_summary(job: Job) -> Floats:
+def empty_summary(job: PipelineJob) -> Floats:
     """What the first site starts from."""
     summary = np.full((len(job.layers) + 1,) * 2, np.inf)
     summary[0, 0] = 0
@@ -46,7 +47,9 @@ def extend(costs: SiteCosts, incoming: Floats) -> Floats:
         return summary
     fewest, first_start = int(counts.min()), int(starts.min())
     limit = min(int(counts.max()) + costs.slots, costs.max_stages)
-    _check_size(costs, (limit + 1) * len(incoming) * costs.slots * 8)
+    layers = costs.layers.stop - first_start
+    comparisons = layers**2 / 2 * min(limit - fewest, layers / 3) * costs.slots
+    _check_size(costs, (limit + 1) * len(incoming) * costs.slots * 8, comparisons)
     # ready[s, l, g]: the least bottleneck on entering a stage after s stages, l layers and at most g of our slots.
     ready = np.repeat(incoming[: limit + 1, :, None], costs.slots, axis=2)
     for stop in range(first_start + 1, costs.layers.stop + 1):
@@ -77,7 +80,7 @@ def _add_stage(ready: Floats, reversed_stages: Floats) -> Floats:
     return paired.min(axis=1)[:, ::-1]
 
 
-def best_end(job: Job, summary: Floats) -> Cut | None:
+def best_end(job: PipelineJob, summary: Floats) -> Cut | None:
     """The last site's choice: the whole model in the least time and, among equals, in the fewest stages."""
     layers = len(job.layers)
     counts = [job.stages] if job.stages else range(1, layers + 1)
@@ -113,10 +116,14 @@ def trace_back(costs: SiteCosts, incoming: Floats, end: Cut, bottleneck: float) 
     return end, spans[::-1]
 
 
-def _check_size(costs: SiteCosts, table_bytes: float) -> None:
-    if table_bytes > _MAX_TABLE_BYTES:
-        raise DHPError(
-            f"searching {len(costs.job.layers)} layers on the {costs.site.gpus} GPUs of site {costs.site.name!r} takes "
-            f"{table_bytes / 1e9:.1f} GB, over the limit of {_MAX_TABLE_BYTES / 1e9:.0f} GB; give stages or replicas, "
-            "merge layers, or count each node as one GPU"
-        )
+def _check_size(costs: SiteCosts, table_bytes: float, comparisons: float) -> None:
+    if table_bytes > MAX_TABLE_BYTES:
+        need = f"{table_bytes / 1e9:.1f} GB, over the limit of {MAX_TABLE_BYTES / 1e9:.0f} GB"
+    elif comparisons > _MAX_COMPARISONS:
+        need = f"{comparisons:.1e} comparisons, over the limit of {_MAX_COMPARISONS:.0e}"
+    else:
+        return
+    raise DHPError(
+        f"searching {len(costs.job.layers)} layers on the {costs.site.gpus} GPUs of site {costs.site.name!r} takes "
+        f"{need}; give stages or replicas, merge layers, or count each node as one GPU"
+    )

@@ -2,16 +2,16 @@
 
 import math
 import sys
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
 from megatron_dhp.pipeline.costs import Floats, SiteCosts
-from megatron_dhp.pipeline.launch import Launch
 from megatron_dhp.pipeline.limits import check_job, check_sites, explain_failure
-from megatron_dhp.pipeline.plan import PipelinePlan, Stage
-from megatron_dhp.pipeline.problem import Job, Problem, Site
+from megatron_dhp.pipeline.plan import Launch, PipelinePlan, Stage
+from megatron_dhp.pipeline.problem import PipelineJob, PipelineProblem, Site
 from megatron_dhp.pipeline.search import Cut, Span, best_end, empty_summary, extend, trace_back
 
 
@@ -27,23 +27,12 @@ class _Search(NamedTuple):
         return self.iteration_seconds, self.end.stages, self.chain[0].job.replicas or 0
 
 
-def plan_pipeline(problem: Problem, *, megatron: bool = False) -> PipelinePlan:
+def plan_pipeline(problem: PipelineProblem, *, megatron: bool = False) -> PipelinePlan:
     """The fastest pipeline. With `megatron`, or if the problem gives `replicas`, all stages have equal replicas."""
     job, sites = problem.job, problem.sites
     check_job(job)
     check_sites(job, sites)
-    candidates = [(0.0, job)]
-    if megatron and job.replicas is None:
-        counts = range(1, min(site.gpus for site in sites) + 1)
-        bounds = sorted((_lower_bound(job, sites, replicas), replicas) for replicas in counts)
-        candidates = [(bound, replace(job, replicas=replicas)) for bound, replicas in bounds]
-    best = None
-    for bound, candidate in candidates:
-        if bound > (best.iteration_seconds if best else sys.float_info.max):
-            break
-        found = _search(candidate, sites)
-        if found and (best is None or found.preference() < best.preference()):
-            best = found
+    best = _best_equal_replicas(job, sites) if megatron and job.replicas is None else _search(job, sites)
     if best is None:
         raise explain_failure(job, sites, empty_summary(job))
     return _trace(best)
@@ -55,7 +44,28 @@ def describe_stages(costs: SiteCosts, spans: Sequence[Span], link_seconds: float
     return [costs.describe(*span, arrival) for span, arrival in zip(spans, arrivals, strict=True)]
 
 
-def _search(job: Job, sites: Sequence[Site]) -> _Search | None:
+def _best_equal_replicas(job: PipelineJob, sites: Sequence[Site]) -> _Search | None:
+    """The best search over all replica counts, the most promising first."""
+    best, most = None, min(site.gpus for site in sites)
+    seconds = sum(layer.seconds for layer in job.layers)
+    parameter_bytes = sum(layer.parameter_bytes for layer in job.layers)
+    bounds = [(_lower_bound(job, sites, count, seconds, parameter_bytes), count) for count in range(1, most + 1)]
+    for bound, replicas in sorted(bounds):
+        if bound > (best.iteration_seconds if best else sys.float_info.max):
+            break
+        if replicas > most:
+            continue
+        found = _search(replace(job, replicas=replicas), sites)
+        if found is None:  # more replicas leave fewer stages, so they have no plan either
+            most = bisect_left(
+                range(1, replicas), True, key=lambda count: not _search(replace(job, replicas=count), sites)
+            )
+        elif best is None or found.preference() < best.preference():
+            best = found
+    return best
+
+
+def _search(job: PipelineJob, sites: Sequence[Site]) -> _Search | None:
     chain = [SiteCosts(job, site) for site in sites]
     summaries = [empty_summary(job)]
     for costs in chain:
@@ -84,13 +94,15 @@ def _trace(search: _Search) -> PipelinePlan:
     )
 
 
-def _lower_bound(job: Job, sites: Sequence[Site], replicas: int) -> float:
+def _lower_bound(
+    job: PipelineJob, sites: Sequence[Site], replicas: int, seconds: float, parameter_bytes: float
+) -> float:
     """The iteration if the fastest GPUs shared all work perfectly. It spares searching hopeless replica counts."""
     speeds = [site.speed for site in sites for _ in range(min(site.gpus // replicas, len(job.layers)))]
     speeds.sort(reverse=True)
-    reduced_bytes = 2 * (replicas - 1) / replicas * sum(layer.parameter_bytes for layer in job.layers)
+    reduced_bytes = 2 * (replicas - 1) / replicas * parameter_bytes
     # Counted in seconds at speed 1, so an all-reduce weighs what its site could have computed meanwhile.
-    work = sum(layer.seconds for layer in job.layers) / replicas
+    work = seconds / replicas
     work += reduced_bytes / job.micro_batches * min(site.speed / site.bytes_per_second for site in sites)
     work *= 1 - 1e-9  # rounding must not lift the bound above a real plan
     bounds = [

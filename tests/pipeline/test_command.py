@@ -1,7 +1,9 @@
 import json
+import math
 import re
 import shlex
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -73,6 +75,39 @@ def test_drawing_keeps_names_as_text(problem, save, pipeline, monkeypatch):
     assert "megatron-dhp[report]" in pipeline("plan", "p.yaml", "--draw", "plan.png", status=2)
 
 
+@pytest.mark.parametrize("suffix", ["png", "svg", "pdf"])
+def test_a_picture_replaces_only_an_earlier_one(problem, save, pipeline, suffix):
+    from matplotlib.figure import Figure
+
+    words, picture = ("plan", save("p.yaml", problem), "--draw", f"plan.{suffix}"), Path(f"plan.{suffix}")
+    Figure(figsize=(11, 8.5)).savefig(picture)
+    users_own = picture.read_bytes()
+    assert "is not a picture of a pipeline" in pipeline(*words, status=2) and picture.read_bytes() == users_own
+    Figure(figsize=(11, 1.8 + 0.34 * 3)).savefig(picture, dpi=110)  # unsigned, as release 0.1.0 saved it
+    for _ in range(2):
+        pipeline(*words)
+        assert b"megatron-dhp" in picture.read_bytes()
+
+
+def test_names_in_any_script_line_up_and_draw_without_missing_glyphs(problem, save, pipeline):
+    problem["sites"][0]["name"], problem["sites"][1]["name"] = "北京", "\U0010fffd"  # no font has the second
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        printed = pipeline("plan", save("p.yaml", problem), "--draw", "plan.svg").splitlines()
+    assert printed[1].replace("北京", "wide").index("0-") == printed[0].index("layers")
+    assert "site 2: " in Path("plan.svg").read_text()
+
+
+def test_the_largest_constants_give_a_finite_time():
+    layer = {"seconds": 1e30, "output_bytes": 1e30, "parameter_bytes": 1e30, "count": 4}
+    link = {"bytes_per_second": 1e-30, "latency_seconds": 1e30}
+    sites = [
+        {"name": name, "gpus": 2, "speed": 1e-30, "bytes_per_second": 1e-30, "link_to_next": link} for name in "ab"
+    ]
+    problem = parse_problem({"micro_batches": 2**31 - 1, "layers": [layer], "sites": sites})
+    assert all(math.isfinite(plan_pipeline(problem, megatron=equal).iteration_seconds) for equal in (False, True))
+
+
 GOOD = """micro_batches: 4
 layers:
   - {seconds: 1, output_bytes: 1e6, parameter_bytes: 1e9, count: 6}
@@ -88,21 +123,35 @@ sites:
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        (GOOD, "", "p.yaml: the problem is empty; give a mapping"),
+        (GOOD, "", "p.yaml: the problem is empty: give a mapping"),
         ("gpus: 2", "gpu: 2", "p.yaml:6: unknown key 'gpu' in sites[0]; did you mean 'gpus'?"),
-        ("gpus: 2", "gpus: 2.5", "p.yaml:6: gpus of sites[0] is 2.5; give a whole number"),
-        ("gpus: 2", "gpus: true", "p.yaml:6: gpus of sites[0] is True"),
-        ("gpus: 2", "gpus: 1e9", "over the limit of 4 GB"),
-        ("seconds: 1", "seconds: .nan", "p.yaml:3: seconds of layers[0] is nan"),
-        ("seconds: 1", "seconds: -1", "p.yaml:3: seconds of layers[0] is -1"),
-        ("seconds: 1", "seconds: 12ms", "with no unit"),
+        ("gpus: 2", "gpus: 2.5", "p.yaml:6: sites[0].gpus is 2.5: give a whole number"),
+        ("gpus: 2", "gpus: true", "p.yaml:6: sites[0].gpus is True"),
+        ("gpus: 2", "gpus: 1e9", "from 1 to 65536"),
+        ("gpus: 2", f"gpus: {10**99}", "from 1 to 65536"),
+        ("seconds: 1", "seconds: 1e300", "from 0 to 1e+30"),
+        ("second: 1e10\n", "second: 1e-300\n", "from 1e-30"),
+        (
+            "count: 6}\nsites:\n  - name: a\n    gpus: 2",
+            "count: 999}\nsites:\n  - name: a\n    gpus: 999",
+            "limit of 4 GB",
+        ),
+        (
+            "count: 6}\nsites:\n  - name: a\n    gpus: 2",
+            "count: 4000}\nsites:\n  - name: a\n    gpus: 200",
+            "comparisons",
+        ),
+        ("sites:\n", "sites:\n" + "  - a\n" * 300, "a list of 1 to 256 sites"),
+        ("seconds: 1", "seconds: .nan", "p.yaml:3: layers[0].seconds is nan"),
+        ("seconds: 1", "seconds: -1", "p.yaml:3: layers[0].seconds is -1"),
+        ("seconds: 1", "seconds: 12ms", "is '12ms': give a number"),
         ("seconds: 1, ", "", "p.yaml:3: layers[0] lacks seconds"),
         ("count: 6", "count: 1e9", "more than 4096 layers"),
-        ("second: 1e9", "second: 0", "p.yaml:8: bytes_per_second of link_to_next is 0; give a number above 0"),
+        ("second: 1e9", "second: 0", "p.yaml:8: sites[0].link_to_next.bytes_per_second is 0: give a number from 1e-30"),
         ("    link_to_next: {bytes_per_second: 1e9}\n", "", "p.yaml:5: sites[0] lacks link_to_next"),
         ("name: b", "name: a", "two sites are named 'a'"),
         ("name: b", "name: no", "in quotes"),
-        ("batches: 4", "batches: 0", "p.yaml:1: micro_batches of the problem is 0"),
+        ("batches: 4", "batches: 0", "p.yaml:1: micro_batches is 0"),
         ("micro", "version: 2\nmicro", "reads version 1"),
         ("micro", "pre_partition: {overlap: 1, shares: [1]}\nmicro", "a list of 2 numbers"),
     ],

@@ -122,7 +122,7 @@ def test_a_profiles_time_is_shared_out_in_full(with_model):
     ("layers", "message"),
     [
         ({"tokens": None}, "layers lacks tokens"),
-        ({"device": "h1000"}, r"p.yaml:\d+: device of layers is 'h1000'; choose from"),
+        ({"device": "h1000"}, r"p.yaml:\d+: layers.device is 'h1000': did you mean 'h100'"),
         ({"config": "absent.json"}, "absent.json"),
         ({"config": None}, "give either config"),
         ({"profile": "config.json"}, "is not a cost profile"),
