@@ -4,23 +4,24 @@ import importlib
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from megatron_dhp.config.dhp import DHPConfig
-from megatron_dhp.config.rules import validate
 from megatron_dhp.errors import DHPError
+from megatron_dhp.version import __version__
 
 if TYPE_CHECKING:
-    from megatron_dhp.batch.adapters import LoadedSample, megatron_samples
     from megatron_dhp.batch.sample import Frame
+    from megatron_dhp.config.dhp import DHPConfig
+    from megatron_dhp.config.rules import validate
+    from megatron_dhp.data.loaders.adapters import LoadedSample, megatron_samples
     from megatron_dhp.mcore.attention import stock_attention
     from megatron_dhp.mcore.features import place_features
     from megatron_dhp.planner import CostModel
 
-__version__ = "0.1.0"
 __all__ = [
     "DHPConfig",
     "DHPError",
     "Frame",
     "LoadedSample",
+    "__version__",
     "install",
     "megatron_samples",
     "place_features",
@@ -29,11 +30,13 @@ __all__ = [
     "validate",
 ]
 _LOADED_ON_USE = {
+    "DHPConfig": "config.dhp",
     "Frame": "batch.sample",
-    "LoadedSample": "batch.adapters",
-    "megatron_samples": "batch.adapters",
+    "LoadedSample": "data.loaders.adapters",
+    "megatron_samples": "data.loaders.adapters",
     "place_features": "mcore.features",
     "stock_attention": "mcore.attention",
+    "validate": "config.rules",
 }
 
 
@@ -54,7 +57,7 @@ def install(
     one to plan by. Both hold until `uninstall()`.
     """
     try:
-        from megatron_dhp.hosts.megatron_lm import hooks, state
+        from megatron_dhp.hosts.megatron_lm import hooks
     except ImportError as error:
         if not (error.name or "").startswith("megatron."):
             raise
@@ -62,9 +65,7 @@ def install(
             f"this Megatron lacks what DHP needs: {error}. Install one of the versions that the README lists."
         ) from error
 
-    hooks.install()
-    state.plug_ins.adapter = adapter or state.plug_ins.adapter
-    state.plug_ins.cost = cost or state.plug_ins.cost
+    hooks.install(adapter, cost)
 
 
 def uninstall() -> None:

@@ -2,18 +2,20 @@
 
 import importlib.util
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from megatron_dhp.errors import DHPError
 from megatron_dhp.files import FilePath
 
 if TYPE_CHECKING:
-    from megatron_dhp.batch.adapters import Adapter
+    from megatron.bridge.training.config import ConfigContainer
+
+    from megatron_dhp.data.loaders.adapters import Adapter
 
 __all__ = ["enable", "install", "load_config", "uninstall"]
 
 
-def enable(config: Any, *overrides: FilePath, adapter: "Adapter | None" = None) -> Any:
+def enable(config: "ConfigContainer", *overrides: FilePath, adapter: "Adapter | None" = None) -> "ConfigContainer":
     """Give a `ConfigContainer` a `dhp` section that is on, apply `overrides` in order, and return it.
 
     An override is a YAML file, the name of a shipped recipe, or `section.key=value`. `adapter` turns a loader's
@@ -31,7 +33,7 @@ def enable(config: Any, *overrides: FilePath, adapter: "Adapter | None" = None) 
     return config
 
 
-def load_config(path: FilePath) -> Any:
+def load_config(path: FilePath) -> "ConfigContainer":
     """The container in a file from `config.to_yaml`, such as a checkpoint's run_config.yaml, with its `dhp` section."""
     install()
     from megatron_dhp.hosts.bridge.container import DHPContainer

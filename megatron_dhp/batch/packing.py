@@ -1,24 +1,58 @@
 """A rank's share of one micro-batch, as arrays on the host."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 
-from megatron_dhp.batch.routing import FrameRoute
+from megatron_dhp.batch.routing import FrameRoute, route_frames
 from megatron_dhp.batch.sample import Frame, Sample
-from megatron_dhp.planner import Group
+from megatron_dhp.planner import Group, Problem
 from megatron_dhp.runtime.layout import PackLayout
 
-Columns = Mapping[str, np.ndarray]  # a value for each token, on the last axis, under Megatron's batch keys
+Columns: TypeAlias = Mapping[str, np.ndarray]  # a value for each token, on the last axis, under Megatron's batch keys
 _FILLER_TOKENS = 2
 
 
+class ColumnType(NamedTuple):
+    leading_axes: tuple[int, ...]
+    dtype: str
+
+
+TEXT_COLUMNS = {
+    "tokens": ColumnType((), "int64"),
+    "labels": ColumnType((), "int64"),
+    "loss_mask": ColumnType((), "float32"),
+    "position_ids": ColumnType((), "int64"),
+}
+
+
+class RankPosition(NamedTuple):
+    """Where a rank stands in the job, as far as that decides which rows and frames it gets."""
+
+    pool_rank: int
+    tp_rank: int = 0
+    tp_size: int = 1  # 1 also where a TP group encodes each frame together
+    first_stage: bool = True  # only there are frames encoded
+
+
+class SampleShare(NamedTuple):
+    """One rank's rows of a sample, with what all members of its group know of the whole."""
+
+    tokens: int
+    frames: Sequence[Frame]
+    rows: Columns
+
+
 class Pixels(NamedTuple):
-    frames: torch.Tensor  # uint8 [frames, pictures, height, width, 3]
+    frames: torch.Tensor  # uint8 [frames, pictures, height, width, 3], or a stack of what a loader gave
     video: bool
+
+
+# From the frames that a rank encodes, each as (sample of the step, frame of the sample), to a stack for each kind.
+PixelLoader: TypeAlias = Callable[[Sequence[tuple[int, int]], Sequence[Frame]], tuple[Pixels, ...]]
 
 
 @dataclass(frozen=True)
@@ -30,39 +64,68 @@ class MicroBatch:
     sample_of_row: np.ndarray  # the row's sample within the step, or -1 for padding
     route: FrameRoute | None = None
     pixels: tuple[Pixels, ...] = ()  # of the frames that this rank encodes, in the route's order
-    frames: tuple[Frame, ...] = ()  # those frames, where a loader's adapter described them
+    frames: tuple[Frame, ...] = ()  # those frames
+    uses_all_parameters: bool = False  # overlapped collectives wait for each, so a tower must run even without frames
 
     def without_loss_on(self, samples: Collection[int]) -> "MicroBatch":
         kept = ~np.isin(self.sample_of_row, list(samples))
         return replace(self, columns={**self.columns, "loss_mask": self.columns["loss_mask"] * kept})
 
 
-def columns_of(sample: Sample) -> Columns:
-    """Labels are shifted here, before the sample is cut, so that none crosses a rank or a sample."""
-    return {
+def build_micro_batch(
+    group: Group, position: RankPosition, problem: Problem, shares: Sequence[SampleShare], load_pixels: PixelLoader
+) -> MicroBatch:
+    """Packs a rank's `shares` of the group's samples, in their order."""
+    lengths = [share.tokens for share in shares]
+    layout = PackLayout(lengths, group.degree, group.ranks.index(position.pool_rank), problem.pack_multiple)
+    tail = _blank(column_types(shares[0].rows), layout.rows - int(layout.local_lengths.sum()))
+    pieces = [*(share.rows for share in shares), tail]
+    columns = {name: np.concatenate([piece[name] for piece in pieces], axis=-1) for name in tail}
+    source = layout.source()
+    sample_of_row = np.where(source >= 0, np.repeat(group.samples, lengths)[source], -1)
+    batch = MicroBatch(group.ranks, group.a2a, layout, columns, sample_of_row, uses_all_parameters=problem.sync_ends)
+    if not position.first_stage:
+        return batch
+    route = route_frames([share.frames for share in shares], layout, position.tp_rank, position.tp_size)
+    if route is None or not route.encoded:
+        return replace(batch, route=route)
+    frames = tuple(shares[member].frames[frame] for member, frame in route.encoded)
+    pixels = load_pixels([(group.samples[member], frame) for member, frame in route.encoded], frames)
+    return replace(batch, route=route, pixels=pixels, frames=frames)
+
+
+def filler(position: RankPosition, problem: Problem, types: Mapping[str, ColumnType] = TEXT_COLUMNS) -> MicroBatch:
+    """What an idle rank runs where it must keep in step with the others: a few rows of padding, with no loss."""
+    layout = PackLayout([_FILLER_TOKENS], 1, 0, problem.pack_multiple)
+    columns, no_sample = _blank(types, layout.rows), np.full(layout.rows, -1)
+    return MicroBatch((position.pool_rank,), 1, layout, columns, no_sample, uses_all_parameters=problem.sync_ends)
+
+
+def share_of(sample: Sample, group: Group, pool_rank: int) -> SampleShare:
+    """A rank's share. Labels are shifted before the sample is cut, so that none crosses a rank or a sample."""
+    columns = {
         "tokens": sample.tokens,
         "labels": np.append(sample.tokens[1:], 0),
         "loss_mask": np.append(sample.supervised[1:], False).astype(np.float32),
         "position_ids": sample.positions,
     }
+    return SampleShare(len(sample.tokens), sample.frames, rows_of(columns, group, pool_rank))
 
 
-def pack(group: Group, rank: int, samples: Sequence[Columns], multiple: int) -> MicroBatch:
-    """`samples` are the group's, in its order; `rank` is an index in the pool."""
-    lengths = [sample["tokens"].shape[-1] for sample in samples]
-    layout = PackLayout(lengths, group.degree, group.ranks.index(rank), multiple)
-    source = layout.source()
-    real = source >= 0
-    columns = {name: np.concatenate([s[name] for s in samples], axis=-1)[..., source] for name in samples[0]}
-    for column in columns.values():
-        column[..., ~real] = 0
-    sample_of_row = np.where(real, np.repeat(group.samples, lengths)[source], -1)
-    return MicroBatch(group.ranks, group.a2a, layout, columns, sample_of_row)
+def rows_of(columns: Columns, group: Group, pool_rank: int) -> Columns:
+    """The rows of one whole sample that a member of `group` holds."""
+    if group.degree == 1:
+        return columns
+    source = PackLayout([len(columns["tokens"])], group.degree, group.ranks.index(pool_rank)).source()
+    rows = {name: column[..., source] for name, column in columns.items()}
+    for column in rows.values():
+        column[..., source < 0] = 0
+    return rows
 
 
-def filler(rank: int, multiple: int) -> MicroBatch:
-    """What an idle rank runs where it must keep in step with the others: a few rows of padding, with no loss."""
-    layout = PackLayout([_FILLER_TOKENS], 1, 0, multiple)
-    columns = {name: np.zeros(layout.rows, np.int64) for name in ("tokens", "labels", "position_ids")}
-    loss_mask = np.zeros(layout.rows, np.float32)
-    return MicroBatch((rank,), 1, layout, {**columns, "loss_mask": loss_mask}, np.full(layout.rows, -1))
+def column_types(columns: Columns) -> dict[str, ColumnType]:
+    return {name: ColumnType(column.shape[:-1], column.dtype.name) for name, column in columns.items()}
+
+
+def _blank(types: Mapping[str, ColumnType], rows: int) -> Columns:
+    return {name: np.zeros((*axes, rows), dtype) for name, (axes, dtype) in types.items()}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from megatron_dhp.batch.sample import Frame, Sample
+from megatron_dhp.batch.sample import Frame
 from megatron_dhp.runtime.layout import PackLayout, ranges, starts_of
 
 
@@ -24,7 +24,7 @@ class FrameRoute:
 
 
 def kind_of(frame: Frame) -> tuple[tuple[int, int, int], bool]:
-    """Frames of one kind are encoded as one batch."""
+    """What frames must have in common to be encoded as one batch."""
     return frame.shape, frame.video
 
 
@@ -41,12 +41,14 @@ def deal_frames(frames: Sequence[tuple[int, Frame]], encoders: int) -> np.ndarra
     return dealt
 
 
-def route_frames(samples: Sequence[Sample], layout: PackLayout, tp_rank: int, tp_size: int) -> FrameRoute | None:
-    """None if the pack has no frame."""
-    places = [(s, f) for s, sample in enumerate(samples) for f in range(len(sample.frames))]
+def route_frames(
+    frames_of: Sequence[Sequence[Frame]], layout: PackLayout, tp_rank: int, tp_size: int
+) -> FrameRoute | None:
+    """One rank's route, given the frames of each sample of its pack. None if there are none."""
+    places = [(s, f) for s, own in enumerate(frames_of) for f in range(len(own))]
     if not places:
         return None
-    frames = [(s, samples[s].frames[f]) for s, f in places]
+    frames = [(s, frames_of[s][f]) for s, f in places]
     tp_of, member_of = np.divmod(deal_frames(frames, layout.degree * tp_size), layout.degree)
     sample_starts = starts_of(np.asarray(layout.lengths))
     starts = np.array([sample_starts[s] + frame.start for s, frame in frames])

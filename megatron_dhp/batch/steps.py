@@ -1,51 +1,80 @@
-"""A planned step as one rank sees it, and the interface of whatever supplies steps."""
+"""From a step's sizes to its plan and one rank's micro-batches. Sources do this ahead of training."""
 
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Protocol
 
-import numpy as np
-
-from megatron_dhp.batch.packing import MicroBatch, filler
-from megatron_dhp.planner import Group, Plan, Problem, solve, step_seconds
-
-
-@dataclass(frozen=True)
-class Step:
-    planner: "StepPlanner"
-    plan: Plan
-    digest: str
-    sizes: np.ndarray  # int64 [samples, 3]: tokens, vision tokens, patches
-    predicted_seconds: float
-    planned_at: float  # time.monotonic(), which all processes of a machine share
-    micro_batches: tuple[MicroBatch, ...]  # those that this rank runs
-    broken: dict[int, str] = field(default_factory=dict)  # samples whose media this rank could not decode, with why
+from megatron_dhp.batch.packing import (
+    TEXT_COLUMNS,
+    ColumnType,
+    MicroBatch,
+    PixelLoader,
+    RankPosition,
+    SampleShare,
+    build_micro_batch,
+    filler,
+)
+from megatron_dhp.planner import Group, Plan, Problem, SampleSize, SizeTable, solve, step_seconds
 
 
 @dataclass(frozen=True, kw_only=True)
-class StepPlanner:
-    """What one rank needs in order to turn a step's sizes into its own micro-batches."""
+class Step:
+    """A planned step, as one rank sees it."""
 
     problem: Problem
     solver: str
-    rank: int  # in the pool
-    tp_rank: int = 0
-    tp_size: int = 1
-    first_stage: bool = True  # only there are frames encoded
+    sizes: SizeTable
+    plan: Plan
+    digest: str  # equal on all ranks, or they disagree
+    predicted_seconds: float
+    planned_at: float  # time.monotonic(), which all processes of a machine share
+    micro_batches: tuple[MicroBatch, ...] = ()  # those that this rank runs
+    broken: dict[int, str] = field(default_factory=dict)  # samples whose media this rank could not decode, with why
 
-    def make_step(self, sizes: np.ndarray, names: Sequence[str], load: Callable[[Group], MicroBatch]) -> Step:
+
+@dataclass(frozen=True)
+class StepPlanner:
+    """Turns a step's sizes into a plan, and the plan into the micro-batches of the rank at `position`."""
+
+    problem: Problem
+    solver: str
+    position: RankPosition
+
+    def plan(self, sizes: SizeTable, names: Sequence[str]) -> Step:
+        """The step without its micro-batches. It is a function of the sizes, so all ranks arrive at the same."""
         plan = solve(self.problem, sizes, self.solver, names)
-        digest, predicted = plan.digest(), step_seconds(self.problem, sizes, plan)
-        planned_at = time.monotonic()
-        idle = filler(self.rank, self.problem.pack_multiple)
-        batches = tuple(idle if group is None else load(group) for group in self.turns(plan))
-        return Step(self, plan, digest, sizes, predicted, planned_at, batches)
+        return Step(
+            problem=self.problem,
+            solver=self.solver,
+            sizes=sizes,
+            plan=plan,
+            digest=plan.digest(),
+            predicted_seconds=step_seconds(self.problem, sizes, plan),
+            planned_at=time.monotonic(),
+        )
 
-    def turns(self, plan: Plan) -> list[Group | None]:
+    def pack(
+        self,
+        step: Step,
+        share: Callable[[int, Group], SampleShare],
+        load_pixels: PixelLoader,
+        types: Mapping[str, ColumnType] = TEXT_COLUMNS,
+    ) -> Step:
+        """`step` with its micro-batches. `share` gives this rank's part of a sample; fillers get columns of `types`."""
+        position, problem = self.position, self.problem
+        batches = tuple(
+            filler(position, problem, types)
+            if group is None
+            else build_micro_batch(group, position, problem, [share(n, group) for n in group.samples], load_pixels)
+            for group in self._own_groups(step.plan)
+        )
+        return replace(step, micro_batches=batches)
+
+    def _own_groups(self, plan: Plan) -> list[Group | None]:
         """This rank's group in each micro-batch that it runs, or None where it runs a filler."""
         problem = self.problem
-        groups = [plan.group_of(self.rank, number) for number in range(len(plan.micro_batches))]
+        groups = [plan.group_of(self.position.pool_rank, number) for number in range(len(plan.micro_batches))]
         groups += [None] * (-len(groups) % problem.micro_batch_multiple)
         if problem.lock_step or problem.pipeline_stages > 1:
             return groups
@@ -54,11 +83,16 @@ class StepPlanner:
         return [group for number, group in enumerate(groups) if group is not None or number in ends] or [None]
 
 
+class NamedSize(NamedTuple):
+    size: SampleSize
+    name: str
+
+
 class StepSource(Protocol):
     """The steps of one data split. Every rank of the job has one, and all make the same calls in the same order."""
 
-    def largest(self, problem: Problem, degree: int) -> tuple[np.ndarray, str] | None:
-        """The size and name of the sample that loads a group of `degree` most, where that is known beforehand."""
+    def largest(self, problem: Problem, degree: int) -> NamedSize | None:
+        """The sample that loads a group of `degree` most, where that is known beforehand."""
 
     def open(self, planner: StepPlanner) -> None: ...
 

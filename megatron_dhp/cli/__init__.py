@@ -5,7 +5,8 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from megatron_dhp import DHPError, __version__
+from megatron_dhp.errors import DHPError
+from megatron_dhp.version import __version__
 
 COMMANDS = {
     "demo": "train a tiny Qwen3-VL on generated clips, with no download",

@@ -1,9 +1,9 @@
-"""Configuration is not proof: before step 1, show that a token on one rank reaches the outputs of the others."""
+"""Shows before step 1 that a token on one rank reaches the outputs of the others, in every layer."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import Attention
 from megatron.core.transformer.enums import AttnMaskType
 from torch import nn
@@ -37,8 +37,8 @@ def attention_modules(decoders: Sequence[nn.Module]) -> list[DHPAttention]:
 
 
 def probe_attention(
-    modules: Sequence[nn.Module], config: Any, problem: Problem, pool: RankPool, kernel: BlockKernel
-) -> str | None:
+    modules: Sequence[nn.Module], config: TransformerConfig, problem: Problem, pool: RankPool, kernel: BlockKernel
+) -> DHPError | None:
     """What is wrong, if anything. All ranks of the pool call it, and it runs to its end whatever it finds.
 
     With equal scores, and a value on token 0 alone, causal attention gives token t exactly 1 / (t + 1) of it.
@@ -57,7 +57,7 @@ def probe_attention(
                 output = module(query, key, value, None, attn_mask_type=AttnMaskType.causal, packed_seq_params=params)
             error = (output.float() * (position + 1)[:, None] - 1).abs().max().item()
             if not error < _TOLERANCE and finding is None:
-                finding = (
+                finding = DHPError(
                     f"the start-up probe failed in layer {module.layer_number} on {group}: token 0 does not reach "
                     f"the outputs on pool rank {pool.rank} as it must (relative error {error:.2g}), so gradients "
                     f"would be wrong. Run `megatron-dhp verify`, and try another --dhp-kernel than {kernel.name}."

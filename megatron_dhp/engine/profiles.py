@@ -1,19 +1,17 @@
-"""A run's cost profile: measured now or read from a file, and what the run takes from it."""
+"""A run's cost profile: measured now or read from a file."""
 
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
 
+import torch
 import torch.distributed as dist
-from megatron.core.utils import get_attr_wrapped_model, get_model_config
 
-from megatron_dhp.engine import sizing
-from megatron_dhp.planner import ModelShape, Problem
+from megatron_dhp.config.dhp import DHPConfig
+from megatron_dhp.engine.calibration.run import calibrate
+from megatron_dhp.engine.communicators import Communicators
+from megatron_dhp.engine.model import HostModel
+from megatron_dhp.planner import Problem
 from megatron_dhp.planner.profile import Profile, check_destination
-
-if TYPE_CHECKING:
-    from megatron_dhp.engine.session import Session
+from megatron_dhp.runtime.kernels import BlockKernel
 
 _CONFIG_KEYS = (
     *("tensor_model_parallel_size", "pipeline_model_parallel_size", "virtual_pipeline_model_parallel_size"),
@@ -22,57 +20,33 @@ _CONFIG_KEYS = (
 )
 _DDP_KEYS = ("use_distributed_optimizer", "overlap_grad_reduce", "grad_reduce_in_fp32")
 _MUCH_NOISE = _MUCH_ERROR = 0.05
-_NEGLIGIBLE_LOSS = 0.03  # of the room for activations; the budget's margin covers it
+
+
+def device_name(job: Communicators) -> str:
+    """That of the job's first device, so that all ranks take the same costs."""
+    device = job.device
+    return job.gather("cpu" if device.type == "cpu" else getattr(torch, device.type).get_device_name(device))[0]
 
 
 def obtain_profile(
-    session: "Session",
-    model: Sequence[Any],
-    forward_step: Callable[..., Any] | None,
-    problem: Problem,
-    shape: ModelShape,
-    device: str,
+    config: DHPConfig, job: Communicators, model: HostModel, kernel: BlockKernel, problem: Problem, device: str
 ) -> Profile:
-    """Only rank 0 touches the file, so the nodes need share no disk."""
-    config, agreement, first = session.config, session.agreement, dist.get_rank() == 0
-    path = config.profile and os.path.expanduser(config.profile)
-    blank = Profile(shape=shape, cost=problem.cost, device=device, layout=_layout(session, model, problem))
-    if path and not config.calibrates:
-        profile = agreement.gather(agreement.together(lambda: first and Profile.load(path)))[0]
-        profile.check_matches(blank, path)
+    """Calibrates, or reads the profile's file. Only rank 0 touches it, so the nodes need share no disk."""
+    path = os.path.expanduser(config.profile) if config.profile and dist.get_rank() == 0 else None
+    blank = Profile(shape=model.shape, cost=problem.cost, device=device, layout=_layout(job, model, kernel, problem))
+    if config.profile and not config.calibrates:
+        profile = job.gather(job.together(lambda: Profile.load(path) if path else blank))[0]
+        profile.check_matches(blank, config.profile)
         return profile
-    from megatron_dhp.engine.calibration.run import calibrate  # it imports the session, which imports this module
-
-    agreement.together(lambda: check_destination(path) if first and path else None)
-    profile = calibrate(session, model, forward_step, problem, blank)
-    agreement.together(lambda: profile.save(path) if first and path else None)
+    job.together(lambda: check_destination(path) if path else None)
+    profile = calibrate(job, model, kernel, problem, blank, needs_budget=config.max_tokens_per_rank is None)
+    job.together(lambda: profile.save(path) if path else None)
     return profile
 
 
-def with_measured_costs(problem: Problem, profile: Profile, *, with_memory: bool) -> Problem:
-    """The size of a frame is the data's. A given budget keeps its meaning, since samples were chosen by it."""
-    kept = ["patches_per_frame", *["tokens_per_patch"] * (not with_memory)]
-    return replace(problem, cost=replace(profile.cost, **{name: getattr(problem.cost, name) for name in kept}))
-
-
-def measured_budget(session: "Session", profile: Profile) -> int | None:
-    """The profile's budget, lowered if the device has less to give than it had then."""
-    memory, backend = profile.memory, sizing.memory_backend(session.device)
-    if backend is None or "max_tokens_per_rank" not in memory:
-        return None
-    budget, room = memory["max_tokens_per_rank"], memory["room_bytes"]
-    if session.config.calibrates:
-        return budget
-    lost = memory["capacity_bytes"] - min(session.agreement.gather(sizing.capacity_bytes(backend, session.device)))
-    if lost > _NEGLIGIBLE_LOSS * room:
-        budget = int(budget * (1 - lost / room)) // 64 * 64
-    if budget <= 0 and session.config.max_tokens_per_rank is None:
-        raise sizing.no_room(room - lost)
-    return max(0, budget)
-
-
-def describe_profile(session: "Session", profile: Profile) -> list[str]:
-    config, quality = session.config, profile.quality
+def describe_profile(config: DHPConfig, profile: Profile) -> list[str]:
+    """Lines for the log."""
+    quality = profile.quality
     origin = "now" if config.calibrates else "earlier"
     file = f", {'saved to' if config.calibrates else 'read from'} {config.profile}" if config.profile else ""
     lines = [f"costs: measured {origin} on {profile.device}{file}"]
@@ -88,17 +62,17 @@ def describe_profile(session: "Session", profile: Profile) -> list[str]:
     return lines
 
 
-def _layout(session: "Session", model: Sequence[Any], problem: Problem) -> dict[str, Any]:
-    config, ddp = get_model_config(model[0]), getattr(model[0], "ddp_config", None)
-    parameters = [parameter for chunk in model for parameter in chunk.parameters()]
+def _layout(job: Communicators, model: HostModel, kernel: BlockKernel, problem: Problem) -> dict[str, object]:
+    """What a run must share with the one that was measured, beyond the model's shape and the device."""
+    parameters = [parameter for chunk in model.chunks for parameter in chunk.parameters()]
     counts = sum(p.numel() for p in parameters), sum(p.numel() for p in parameters if p.requires_grad)
-    by_stage = dict(session.agreement.gather((get_attr_wrapped_model(model[0], "pg_collection").pp.rank(), counts)))
+    by_stage = dict(job.gather((model.groups.pp.rank(), counts)))
     return {
-        **{key: getattr(config, key, None) for key in _CONFIG_KEYS},
-        **{key: getattr(ddp, key, None) for key in _DDP_KEYS},
+        **{key: getattr(model.config, key, None) for key in _CONFIG_KEYS},
+        **{key: getattr(model.ddp_config, key, None) for key in _DDP_KEYS},
         "pool_ranks": problem.ranks,
         "nodes": len(set(problem.node_of)),
-        "attention_kernel": session.agreement.gather(session.kernel.name)[0],
+        "attention_kernel": job.gather(kernel.name)[0],
         "parameters_by_stage": [by_stage[stage][0] for stage in sorted(by_stage)],
         "trained_parameters_by_stage": [by_stage[stage][1] for stage in sorted(by_stage)],
     }

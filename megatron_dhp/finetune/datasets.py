@@ -14,11 +14,11 @@ from megatron.training import print_rank_0
 from megatron.training.utils import get_blend_and_blend_per_split
 
 from megatron_dhp.data.corpus import Corpus, open_corpus
+from megatron_dhp.data.corpus_steps import CorpusSteps
 from megatron_dhp.data.processors import Processor
 from megatron_dhp.data.settings import DataSettings
-from megatron_dhp.data.streaming import CorpusSteps
 from megatron_dhp.errors import DHPError
-from megatron_dhp.hosts.megatron_lm.loop import PlannedDataset
+from megatron_dhp.hosts.megatron_lm.run import PlannedDataset
 from megatron_dhp.planner import ModelShape, SizeTable
 from megatron_dhp.planner.memory import sample_loads, tokens_per_patch
 

@@ -1,9 +1,8 @@
 """Hands our model, data and forward step to `megatron.training.pretrain`."""
 
 import argparse
-import inspect
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,13 +10,12 @@ from typing import Any
 import torch
 from megatron.core.enums import ModelType
 from megatron.core.rerun_state_machine import get_rerun_state_machine
-from megatron.training import arguments, get_args, global_vars, print_rank_0, training
+from megatron.training import arguments, get_args, print_rank_0
 from torch import Tensor
 
-import megatron_dhp
 from megatron_dhp.data.processors import load_processor
 from megatron_dhp.data.settings import DataSettings
-from megatron_dhp.engine.sizing import model_shape
+from megatron_dhp.engine.model import model_shape
 from megatron_dhp.errors import DHPError
 from megatron_dhp.finetune.arguments import (
     add_vlm_arguments,
@@ -28,7 +26,9 @@ from megatron_dhp.finetune.arguments import (
     tuning_of,
 )
 from megatron_dhp.finetune.datasets import open_datasets, set_evaluation_arguments
-from megatron_dhp.hosts.megatron_lm.state import current_session
+from megatron_dhp.hosts.megatron_lm import hooks
+from megatron_dhp.mcore import older_core
+from megatron_dhp.mcore.device_batch import require_batch
 from megatron_dhp.mcore.patching import Hook, Patches
 from megatron_dhp.models.description import ModelDescription
 from megatron_dhp.models.megatron_checkpoint import Origin
@@ -83,7 +83,7 @@ class Job:
                 self.processor.normalize,
                 padded_vocab_size=args.padded_vocab_size,
                 tuning=self.tuning,
-                always_encode=args.overlap_grad_reduce or args.overlap_param_gather,
+                planning_shape=self.shape,
                 **placement,
             )
         seeded = partial(seeded_weights, seed=args.seed, deviation=args.init_method_std)
@@ -91,8 +91,6 @@ class Job:
         return model
 
     def provide_datasets(self, sample_counts: Any, vp_stage: int | None = None) -> tuple[Any, ...]:
-        if (session := current_session()) is not None:
-            session.shape = self.shape
         if get_args().rank == 0 and not vp_stage:  # only now, as the checkpoint has loaded
             _note_origin(get_args(), self.description, self.datasets.get("train"))
         return tuple(self.datasets.get(split) for split in ("train", "valid", "test"))
@@ -118,10 +116,18 @@ def _note_origin(args: argparse.Namespace, description: ModelDescription, train:
         origin.save(Path(args.save))
 
 
-def forward_step(batches: Iterator[dict[str, Any]], model: Any) -> tuple[Tensor, Callable[..., Any]]:
-    batch = next(batches)
-    passed = {name: batch[name] for name in ("labels", "packed_seq_params", "route", "pixels")}
-    return model(batch["tokens"], batch["position_ids"], **passed), partial(_loss, batch["loss_mask"])
+def forward_step(batches: object, model: VisionLanguageModel) -> tuple[Tensor, Callable[..., object]]:
+    batch = require_batch()
+    output = model(
+        batch.tokens,
+        batch.position_ids,
+        packed_seq_params=batch.pack,
+        labels=batch.labels,
+        route=batch.route,
+        pixels=batch.pixels,
+        always_encode=batch.uses_all_parameters,
+    )
+    return output, partial(_loss, batch.loss_mask)
 
 
 def _loss(mask: Tensor, losses: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
@@ -139,26 +145,18 @@ def _loss(mask: Tensor, losses: Tensor) -> tuple[Tensor, Tensor, dict[str, Tenso
 
 def pretrain() -> None:
     job, patches = Job(), Patches("Megatron-LM")
-    megatron_dhp.install()
+    hooks.install()
     patches.apply([Hook("megatron.training.arguments:validate_args", job.prepare, "reads the checkpoint's config")])
     provider = partial(job.provide_datasets)
     provider.is_distributed = True  # type: ignore[attr-defined]
-    call: dict[str, Any] = {
-        "train_valid_test_dataset_provider": provider,
-        "model_provider": job.build_model,
-        "model_type": ModelType.encoder_or_decoder,
-        "forward_step_func": forward_step,
-    }
     try:
-        if "cfg_container" in inspect.signature(training.pretrain).parameters:
-            from megatron.training.argument_utils import pretrain_cfg_container_from_args
-
-            container = pretrain_cfg_container_from_args(arguments.parse_and_validate_args(job.add_arguments))
-            if hasattr(global_vars, "set_run_config"):
-                global_vars.set_run_config(container)
-            training.pretrain(container, **call)
-        else:  # up to 0.17 the loop parses the arguments itself
-            training.pretrain(extra_args_provider=job.add_arguments, **call)
+        older_core.pretrain(
+            job.add_arguments,
+            train_valid_test_dataset_provider=provider,
+            model_provider=job.build_model,
+            model_type=ModelType.encoder_or_decoder,
+            forward_step_func=forward_step,
+        )
     except (AssertionError, ValueError) as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
         if torch.distributed.is_initialized() or "/megatron/" not in place.filename:
@@ -167,8 +165,6 @@ def pretrain() -> None:
         rule = str(error) or f"it needs `{(place.line or '').removeprefix('assert ')}`"
         raise DHPError(f"Megatron refuses these flags, in {place.name}: {rule}") from error
     finally:
-        if (session := current_session()) is not None:
-            session.close()
         patches.undo()
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()

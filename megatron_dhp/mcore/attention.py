@@ -5,12 +5,12 @@ import copy
 import inspect
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
-import torch
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor, nn
 
 from megatron_dhp.errors import DHPError
@@ -26,7 +26,7 @@ _exempt = ContextVar("exempt", default=False)
 
 @dataclass
 class PlannedPack(PackedSeqParams):
-    """Travels with its micro-batch, since 1F1B and recompute run backward after other groups were in use."""
+    """A pack and its group. It goes with the micro-batch, since backward runs after other groups were in use."""
 
     pack: AttentionPack | None = None
     kernel: BlockKernel | None = None
@@ -60,7 +60,14 @@ def planned_pack(layout: PackLayout, group: GroupView, kernel: BlockKernel) -> P
 class DHPAttention(nn.Module):
     """Causal attention within each sample of a pack, over the group that the pack names."""
 
-    def __init__(self, config: Any, layer_number: int, *args: Any, softmax_scale: float | None = None, **kwargs: Any):
+    def __init__(
+        self,
+        config: TransformerConfig,
+        layer_number: int,
+        *args: object,
+        softmax_scale: float | None = None,
+        **kwargs: object,
+    ) -> None:
         super().__init__()
         self.layer_number = layer_number
         self.softmax_scale = softmax_scale
@@ -71,9 +78,9 @@ class DHPAttention(nn.Module):
         key: Tensor,
         value: Tensor,
         attention_mask: Tensor | None = None,
-        attn_mask_type: Any = None,
+        attn_mask_type: AttnMaskType | None = None,
         attention_bias: Tensor | None = None,
-        packed_seq_params: Any = None,
+        packed_seq_params: PackedSeqParams | None = None,
     ) -> Tensor:
         """Takes [rows, heads, dim] or [rows, 1, heads, dim], and returns the same with the heads flattened."""
         params = packed_seq_params
@@ -92,14 +99,14 @@ class DHPAttention(nn.Module):
         return out.reshape(*query.shape[:-2], -1)
 
 
-def with_dhp_attention(layer_spec: Any) -> Any:
+def with_dhp_attention(layer_spec: ModuleSpec) -> ModuleSpec:
     """A copy of a transformer layer's spec, local or Transformer Engine's, with our attention in it."""
     spec = copy.deepcopy(layer_spec)
     spec.submodules.self_attention.submodules.core_attention = DHPAttention
     return spec
 
 
-def build_with_dhp_attention(initialise: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def build_with_dhp_attention(initialise: Callable[..., None], *args: object, **kwargs: object) -> None:
     """A hook for `Attention.__init__`: causal self-attention gets our core in place of Megatron's or its vendors'.
 
     Other layers, such as a vision tower's, keep theirs, and so does a user's own core, whose sums we cannot know.
@@ -131,32 +138,6 @@ def stock_attention() -> Iterator[None]:
         _exempt.reset(token)
 
 
-def _is_stock(core: Any) -> bool:
+def _is_stock(core: object) -> bool:
     package = getattr(core, "__module__", "").partition(".")[0]
     return package == "mindspeed" or (package == "megatron" and getattr(core, "__name__", "") in _STOCK_CORES)
-
-
-def follow_planned_positions(model: nn.Module) -> None:
-    """Make a `GPTModel` rotate each row by its own position, whatever Megatron takes the group to be."""
-    model.decoder.register_forward_pre_hook(_angles_by_row, with_kwargs=True)  # type: ignore[union-attr]
-    if isinstance(rotary := getattr(model, "rotary_pos_emb", None), nn.Module):
-        rotary.register_forward_pre_hook(_share_rotary_tables, with_kwargs=True)
-
-
-def _angles_by_row(decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    params, table = kwargs.get("packed_seq_params"), kwargs.get("rotary_pos_emb")
-    if not isinstance(params, PlannedPack):
-        return None
-    angles: Any = params.angles
-    if angles is None and table is not None:
-        angles = tuple(t[params.positions] for t in table) if isinstance(table, tuple) else table[params.positions]
-    # In this format Megatron applies one angle to each row, fused where it can, and consults no group.
-    by_row = replace(params, qkv_format="sbhd")  # type: ignore[call-arg]
-    return args, {**kwargs, "rotary_pos_emb": angles, "packed_seq_params": by_row}
-
-
-def _share_rotary_tables(rotary: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Megatron caches a table for each length and group. A pack's table is whole, so a few lengths serve all."""
-    if not kwargs.get("packed_seq") or not args or torch.is_tensor(args[0]):
-        return None
-    return (1 << (args[0] - 1).bit_length(), *args[1:]), {k: v for k, v in kwargs.items() if k != "cp_group"}

@@ -41,7 +41,7 @@ _enabled = False
 
 
 def enable() -> None:
-    """Safe to repeat. It lasts as long as the process."""
+    """Puts Megatron on the CPU, for as long as the process lasts. It is safe to repeat."""
     global _enabled
     if _enabled:
         return
@@ -54,13 +54,13 @@ def enable() -> None:
     _stand_in_for_cuda()
 
 
-def _is_cuda(device: Any) -> bool:
+def _is_cuda(device: object) -> bool:
     return type(device) is int or (isinstance(device, str | torch.device) and str(device).startswith("cuda"))
 
 
 def _on_cpu(factory: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(factory)
-    def make(*args: Any, **kwargs: Any) -> Any:
+    def make(*args: object, **kwargs: object) -> Any:
         if _is_cuda(kwargs.get("device")):
             kwargs["device"] = "cpu"
         kwargs.pop("pin_memory", None)
@@ -70,13 +70,13 @@ def _on_cpu(factory: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _redirect_tensors() -> None:
-    """Wrappers rather than a torch function mode, which slows every operation and is off during backward."""
+    """Makes tensors meant for CUDA on the CPU. A torch function mode would be slower, and is off in backward."""
     for name in _FACTORIES:
         _patches.set(torch, name, _on_cpu(getattr(torch, name)))
     _patches.set(torch.Tensor, "new_empty", _on_cpu(torch.Tensor.new_empty))  # in expert parallelism
     move, type_name = _on_cpu(torch.Tensor.to), torch.Tensor.type
 
-    def to(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def to(tensor: torch.Tensor, *args: object, **kwargs: object) -> torch.Tensor:
         return move(tensor, *(("cpu", *args[1:]) if args and _is_cuda(args[0]) else args), **kwargs)
 
     def type_(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -88,22 +88,22 @@ def _redirect_tensors() -> None:
     _patches.set(torch.Tensor, "type", type_)
     for owner, name in ((torch.Tensor, "cuda"), (torch.Tensor, "pin_memory"), (torch.nn.Module, "cuda")):
         _patches.set(owner, name, lambda self, *args, **kwargs: self)
-    _patches.set(torch.Tensor, "record_stream", _nothing)
+    _patches.set(torch.Tensor, "record_stream", do_nothing)
 
 
-def _nothing(*args: Any, **kwargs: Any) -> None:
+def do_nothing(*args: object, **kwargs: object) -> None:
     return None
 
 
 class _Ordered:
     """A stream or an event. Work on a CPU is done in order, so there is never anything to wait for."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         pass
 
-    wait = wait_stream = wait_event = record = synchronize = _nothing
+    wait = wait_stream = wait_event = record = synchronize = do_nothing
 
-    def record_event(self, event: Any = None) -> "_Ordered":
+    def record_event(self, event: object = None) -> "_Ordered":
         return _Ordered()
 
 
@@ -132,24 +132,28 @@ def _stand_in_for_cuda() -> None:
     _patches.set(torch.cuda, "set_rng_state", _set_rng_state)
     _patches.set(torch.cuda, "FloatTensor", torch.FloatTensor)
     _patches.set(
-        torch.cuda, "nvtx", SimpleNamespace(**{**vars(torch.cuda.nvtx), "range_push": _nothing, "range_pop": _nothing})
+        torch.cuda,
+        "nvtx",
+        SimpleNamespace(**{**vars(torch.cuda.nvtx), "range_push": do_nothing, "range_pop": do_nothing}),
     )
 
 
-def _get_rng_state(*args: Any, **kwargs: Any) -> torch.Tensor:
+def _get_rng_state(*args: object, **kwargs: object) -> torch.Tensor:
     return torch.get_rng_state()
 
 
-def _set_rng_state(state: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+def _set_rng_state(state: torch.Tensor, *args: object, **kwargs: object) -> None:
     torch.set_rng_state(state)
 
 
-def _initialize_without_cuda(initialize: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def initialize_without_cuda(initialize: Callable[..., Any], *args: object, **kwargs: object) -> Any:
     return initialize(*args, **{**kwargs, "allow_no_cuda": True})
 
 
-def _norm_under_sequence_parallelism(new: Callable[..., Any], cls: type, config: Any, *args: Any, **kwargs: Any) -> Any:
-    """A norm works token by token, so all that it needs is the mark that has its gradients summed over TP."""
+def _norm_under_sequence_parallelism(
+    new: Callable[..., Any], cls: type, config: Any, *args: object, **kwargs: object
+) -> Any:
+    """Builds torch's norm with its gradients summed over TP, which is all that sequence parallelism asks of it."""
     unsplit = copy.copy(config)
     unsplit.sequence_parallel = False
     norm = new(cls, unsplit, *args, **kwargs)
@@ -185,8 +189,8 @@ def _gather_unevenly(
     return None
 
 
-def _compile_data_helpers(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-    """A checkout builds the index helpers of its GPT datasets on first use. A wheel has them."""
+def _compile_data_helpers(original: Callable[..., Any], *args: object, **kwargs: object) -> None:
+    """Builds the index helpers of a checkout's GPT datasets. A wheel has them."""
     datasets = "megatron.core.datasets"
     buildable = torch.distributed.get_rank() == 0 and importlib.util.find_spec("pybind11")
     if buildable and not importlib.util.find_spec(f"{datasets}.helpers_cpp"):
@@ -202,7 +206,7 @@ _NEEDS_DEVICE = "it needs a CUDA device"
 _HOOKS = (
     GLOO_HOOK,
     Hook("megatron.core.transformer.moe.moe_utils:maybe_move_tensor_to_cpu", _to_host, "it converts only CUDA tensors"),
-    Hook("megatron.training.training:initialize_megatron", _initialize_without_cuda, "it demands CUDA"),
+    Hook("megatron.training.training:initialize_megatron", initialize_without_cuda, "it demands CUDA"),
     Hook("megatron.training.initialize:_compile_dependencies", _compile_data_helpers, "it builds CUDA kernels"),
     Hook(
         "megatron.core.transformer.dot_product_attention:DotProductAttention.forward",
@@ -210,9 +214,9 @@ _HOOKS = (
         "it refuses packed samples",
     ),
     Hook("torch.distributed:all_gather", _gather_unevenly, "gloo wants equal sizes, and TP over experts has others"),
-    Hook("megatron.training.training:set_jit_fusion_options", _nothing, _NEEDS_DEVICE),
-    Hook("megatron.training.training:warmup_training_kernels", _nothing, _NEEDS_DEVICE, optional=True),
-    Hook("megatron.training.inprocess_restart:maybe_force_nccl_backend_init", _nothing, _NEEDS_DEVICE, optional=True),
+    Hook("megatron.training.training:set_jit_fusion_options", do_nothing, _NEEDS_DEVICE),
+    Hook("megatron.training.training:warmup_training_kernels", do_nothing, _NEEDS_DEVICE, optional=True),
+    Hook("megatron.training.inprocess_restart:maybe_force_nccl_backend_init", do_nothing, _NEEDS_DEVICE, optional=True),
     Hook("megatron.core.tensor_parallel.random:_get_cuda_rng_state", _get_rng_state, _NEEDS_DEVICE),
     Hook(
         "megatron.core.tensor_parallel.random:_set_cuda_rng_state",

@@ -15,7 +15,7 @@ _first_options: dict[int, Any] = {}  # by process, since a fork leaves threads b
 
 
 def keep_freed_memory() -> None:
-    """As a device's allocator does. glibc would hand it back, and each micro-batch would fault its pages in again."""
+    """Stops glibc from handing memory back, after which each micro-batch would fault its pages in again."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3  # the options' numbers in malloc.h
         libc = ctypes.CDLL(None)
@@ -25,7 +25,7 @@ def keep_freed_memory() -> None:
 
 @contextlib.contextmanager
 def _new_threads_wait_their_turn() -> Iterator[None]:
-    """Gloo's polling thread spins on a connection's lock, for a whole time slice if it has displaced the holder."""
+    """Keeps threads made inside from displacing a running one: gloo's would spin on its lock for a time slice."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(AttributeError, OSError):  # only Linux has this policy, and a sandbox may deny it
             if os.sched_getscheduler(0) == os.SCHED_OTHER:
@@ -35,7 +35,7 @@ def _new_threads_wait_their_turn() -> Iterator[None]:
 
 
 def _share_gloo_device(initialise: Callable[..., None], group: Any, *args: Any, **kwargs: Any) -> None:
-    """Each gloo device has a thread that wakes every 10 ms, and Megatron makes dozens of groups."""
+    """Builds all groups on one gloo device. Each has a thread that wakes every 10 ms, and Megatron makes dozens."""
     given = {name for name, value in kwargs.items() if value is not False}
     if len(args) != 3 or given != {"timeout"} or any(map(os.environ.get, _LISTENER_PER_GROUP)):
         initialise(group, *args, **kwargs)

@@ -1,22 +1,22 @@
 """Mixture-of-experts layers under a plan: padding stays out of their statistics, and no static group enters them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
+from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.router import TopKRouter
-from torch import Tensor
 
 from megatron_dhp.errors import DHPError
+from megatron_dhp.mcore import older_core
 from megatron_dhp.mcore.attention import PlannedPack
-from megatron_dhp.mcore.patching import Hook, Patches, bind
+from megatron_dhp.mcore.patching import Patches
 
-_ROUTER = "megatron.core.transformer.moe.router"
 _BALANCING_LOSSES = ("aux_loss", "seq_aux_loss", "global_aux_loss")
 
 
-def adopt_experts(config: Any, language_models: Sequence[Any], patches: Patches) -> None:
-    """It does nothing to a dense model."""
+def prepare_experts(config: TransformerConfig, language_models: Sequence[GPTModel], patches: Patches) -> None:
+    """Makes a model's routers, if it has any, count the real tokens of planned packs."""
     if config.num_moe_experts is None:
         return
     spread = config.expert_model_parallel_size * config.expert_tensor_parallel_size
@@ -25,16 +25,16 @@ def adopt_experts(config: Any, language_models: Sequence[Any], patches: Patches)
             "the allgather token dispatcher needs as many tokens on every rank, and a plan gives each its own "
             "number: set moe_token_dispatcher_type to alltoall."
         )
-    patches.apply(_HOOKS)
+    patches.apply(older_core.ROUTER_HOOKS)
     for model in language_models:
         model.decoder.register_forward_pre_hook(_mask_padding, with_kwargs=True)
         for router in model.modules():
             if isinstance(router, TopKRouter):
-                # Static CP peers hold unrelated packs now. From 0.21 on, the router adds the pack's own group.
+                # Static CP peers hold unrelated packs now.
                 router.tp_cp_group = router.tp_group
 
 
-def expert_warnings(config: Any) -> list[str]:
+def expert_warnings(config: TransformerConfig) -> list[str]:
     kinds, weights = (
         _listed(getattr(config, f"moe_{name}")) for name in ("router_load_balancing_type", "aux_loss_coeff")
     )
@@ -60,34 +60,3 @@ def _mask_padding(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     if decoder.config.sequence_parallel:
         mask = mask.chunk(tp.size())[tp.rank()]
     return args, {**kwargs, "padding_mask": mask[None]}
-
-
-def _balance_no_tokens(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    call = bind(original, args, kwargs)
-    if torch.is_tensor(tokens := call.arguments["total_num_tokens"]):
-        call.arguments["total_num_tokens"] = tokens.clamp(min=1)
-    return original(*call.args, **call.kwargs)
-
-
-def _count_real_tokens(
-    original: Callable[..., Any], router: Any, routing_map: Tensor, padding_mask: Tensor | None = None
-) -> Any:
-    if padding_mask is not None and routing_map.dtype == torch.bool and router.enable_expert_bias:
-        routing_map, padding_mask = routing_map & ~padding_mask.reshape(-1, 1), None
-    return original(router, routing_map, padding_mask=padding_mask)
-
-
-_HOOKS = (
-    Hook(
-        f"{_ROUTER}:switch_load_balancing_loss_func",
-        _balance_no_tokens,
-        "before 0.21 it divides by zero on a rank that holds only padding",
-        ("total_num_tokens",),
-    ),
-    Hook(
-        f"{_ROUTER}:TopKRouter._apply_expert_bias",
-        _count_real_tokens,
-        "before 0.21 it applies the padding mask along the experts",
-        ("padding_mask",),
-    ),
-)

@@ -4,19 +4,17 @@ import importlib
 import importlib.util
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from megatron_dhp.errors import DHPError
 from megatron_dhp.mcore.patching import Hook, Patches
+from megatron_dhp.runtime import device
 
 ADAPTOR = "mindspeed.megatron_adaptor"
 
 
 def activate() -> None:
-    """For our entry points, before they import Megatron. It does nothing on a machine without an NPU."""
-    from megatron_dhp.runtime.device import accelerator  # torch must come before the adaptor
-
-    if ADAPTOR in sys.modules or "--dhp-cpu" in sys.argv or accelerator() != "npu":
+    """Imports MindSpeed's adaptor on an Ascend machine. Our entry points call it before they import Megatron."""
+    if ADAPTOR in sys.modules or "--dhp-cpu" in sys.argv or device.accelerator() != "npu":
         return
     if importlib.util.find_spec("mindspeed") is None:
         raise DHPError("this is an Ascend machine, where Megatron needs MindSpeed: install it from its source.")
@@ -26,11 +24,11 @@ def activate() -> None:
 
 
 def stay_on_top(patches: Patches, hooks: Sequence[Hook]) -> None:
-    """MindSpeed's `repatch` removes its patches and applies them again. Ours step aside for it and then return."""
+    """Has our hooks step aside while MindSpeed's `repatch` removes and applies its own, and then return."""
     if ADAPTOR not in sys.modules:
         return
 
-    def repatch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def repatch(original: Callable[..., object], *args: object, **kwargs: object) -> object:
         patches.undo()
         try:
             return original(*args, **kwargs)

@@ -8,10 +8,11 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 from megatron_dhp.errors import DHPError
 
+Call: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]  # the arguments that a module's pre-hook hands on
 _ABSENT = object()
 
 
@@ -34,7 +35,7 @@ class Patches:
         self._replaced: list[tuple[Any, str, Any, Any]] = []
 
     def apply(self, hooks: Sequence[Hook]) -> None:
-        """All or nothing. Modules that imported a target by name, a script among them, get the replacement too."""
+        """Applies all hooks or none. Modules that imported a target by name, a script too, get the replacement."""
         found = [(hook, _find(hook)) for hook in hooks]
         missing = [f"{hook.target} ({hook.reason})" for hook, place in found if place is None and not hook.optional]
         missing += [
@@ -50,7 +51,7 @@ class Patches:
                 "Install one of the versions that the README lists."
             )
         for hook, place in found:
-            if place is not None and not _is_hooked(getattr(*place), hook):
+            if place is not None and not is_hooked(getattr(*place), hook):
                 self._wrap(hook, *place)
 
     def set(self, owner: Any, name: str, value: Any) -> None:
@@ -58,7 +59,7 @@ class Patches:
         setattr(owner, name, value)
 
     def undo(self) -> None:
-        """Whatever somebody else has replaced since stays theirs."""
+        """Puts back what was there, unless somebody else has replaced it since."""
         while self._replaced:
             owner, name, before, ours = self._replaced.pop()
             if vars(owner).get(name) is not ours:
@@ -116,7 +117,8 @@ def _find(hook: Hook) -> tuple[Any, str] | None:
     return (owner, name) if hasattr(owner, name) else None
 
 
-def _is_hooked(function: Any, hook: Hook) -> bool:
+def is_hooked(function: object, hook: Hook) -> bool:
+    """Whether `hook` is among the wrappers of `function`."""
     while function is not None:
         if getattr(function, "dhp_hook", None) is hook:
             return True

@@ -17,6 +17,7 @@ from megatron_dhp.mcore.features import place_features
 from megatron_dhp.models.decoder import block_spec
 from megatron_dhp.models.description import ModelDescription
 from megatron_dhp.models.tower import Normalize, Tuning, VisionTower
+from megatron_dhp.planner import ModelShape
 from megatron_dhp.runtime.device import upload
 from megatron_dhp.runtime.groups import GroupView
 
@@ -38,11 +39,10 @@ class VisionLanguageModel(GPTModel):
         *,
         padded_vocab_size: int,
         tuning: Tuning,
-        always_encode: bool,
+        planning_shape: ModelShape,
         vp_stage: int | None = None,
         **placement: object,
     ) -> None:
-        """With `always_encode` a trainable tower runs in every micro-batch, as overlapped collectives need."""
         frequencies, amplitude = description.rotary_frequencies()
         if amplitude != 1:  # YaRN lengthens the rotated queries and keys, which comes to the same
             config.softmax_scale = amplitude**2 / description.head_dim**0.5
@@ -56,7 +56,7 @@ class VisionLanguageModel(GPTModel):
             vp_stage=vp_stage,
             **placement,
         )
-        self.description, self.always_encode = description, always_encode
+        self.description, self.planning_shape = description, planning_shape
         self.levels = description.encoder.deepstack_levels if description.encoder else 0
         self.requires_grad_(not tuning.freeze_language)
         for layer in self.decoder.layers:
@@ -89,11 +89,15 @@ class VisionLanguageModel(GPTModel):
         labels: Tensor | None = None,
         route: FrameRoute | None = None,
         pixels: Sequence[Pixels] = (),
+        always_encode: bool = False,
     ) -> Tensor:
-        """Tokens and labels are [1, rows], positions [axes, rows]. The last stage returns each row's loss."""
+        """Tokens and labels are [1, rows], positions [axes, rows]. The last stage returns each row's loss.
+
+        With `always_encode` a trainable tower runs even without frames, as overlapped collectives need.
+        """
         hidden: Tensor | None
         if self.pre_process:
-            hidden, deepstack = self._embed(input_ids, route, pixels, packed_seq_params.cp_group)
+            hidden, deepstack = self._embed(input_ids, route, pixels, packed_seq_params.cp_group, always_encode)
         else:
             hidden, deepstack = self._unpack_received(input_ids.shape[1])
         layers = len(self.decoder.layers)
@@ -119,12 +123,12 @@ class VisionLanguageModel(GPTModel):
         return super().compute_language_model_loss(labels, logits, **options)
 
     def _embed(
-        self, tokens: Tensor, route: FrameRoute | None, pixels: Sequence[Pixels], group: GroupView
+        self, tokens: Tensor, route: FrameRoute | None, pixels: Sequence[Pixels], group: GroupView, always_encode: bool
     ) -> tuple[Tensor, Tensor | None]:
         """Hidden states [rows, 1, hidden] and deepstack features [levels, rows, 1, hidden], both cut as TP wants."""
         if self.description.encoder is None:
             return self._embed_words(tokens), None
-        features, hidden = self._encode(pixels, tokens.device), self._embed_words(tokens)
+        features, hidden = self._encode(pixels, tokens.device, always_encode), self._embed_words(tokens)
         if route is None:
             return hidden + features.sum(), None  # nothing, but it brings the tower and the loss into one graph
         features, is_vision, tp = place_features(features, route, group), route.is_vision, self.pg_collection.tp
@@ -146,11 +150,11 @@ class VisionLanguageModel(GPTModel):
             rows = rows.chunk(tp.size())[tp.rank()]
         return torch.where((rows == padding_token)[:, None, None], hidden.detach(), hidden)
 
-    def _encode(self, pixels: Sequence[Pixels], device: torch.device) -> Tensor:
+    def _encode(self, pixels: Sequence[Pixels], device: torch.device, always: bool) -> Tensor:
         tower = self.tower
         if pixels:
             features = tower([Pixels(upload(frames.numpy(), device), video) for frames, video in pixels])
-        elif self.always_encode and tower.trainable and self.training:
+        elif always and tower.trainable and self.training:
             blank = torch.zeros(1, *tower.smallest_frame(), 3, dtype=torch.uint8, device=device)
             features = tower([Pixels(blank, False)])[:0]
         else:  # a rank that encodes nothing still sends gradients back

@@ -11,19 +11,20 @@ from torch.utils._pytree import tree_leaves
 def briefly(ranks_per_node=None):
     """One round of trials. The result holds the problem that this rank trained with."""
     from megatron_dhp.engine.calibration import run
-    from megatron_dhp.engine.session import Session
+    from megatron_dhp.hosts import run as hosts
     from megatron_dhp.runtime import groups
 
     run.FEWEST_ROUNDS = run.MOST_ROUNDS = 1
     if ranks_per_node:
         groups._machine_name = lambda: f"node {int(os.environ['RANK']) // ranks_per_node}"
-    seen, start = {}, Session.start
+    seen, start = {}, hosts.start_engine
 
-    def record(session, *args):
-        start(session, *args)
-        seen["problem"] = session.problem
+    def record(*args):
+        engine = start(*args)
+        seen["problem"] = engine.problem
+        return engine
 
-    Session.start = record
+    hosts.start_engine = record
     return seen
 
 
@@ -78,12 +79,13 @@ class SmallDevice:
 
 def on_a_small_device(capacity):
     """The result also holds the peak of each training step, beside the optimizer's state."""
-    from megatron_dhp.engine import schedule, sizing
-    from megatron_dhp.engine.calibration import rig
+    from megatron_dhp.engine import memory
+    from megatron_dhp.engine import step as steps
+    from megatron_dhp.engine.calibration import runner
 
-    seen, device, run = briefly(), SmallDevice(capacity), schedule.run_micro_batches
+    seen, device, run = briefly(), SmallDevice(capacity), steps.run_micro_batches
     seen["peaks"], device.tally = [], None
-    sizing.memory_backend = lambda _: device
+    memory.allocator_of = lambda _: device
 
     def trial(*args, **kwargs):
         if device.tally is None or device.tally.peak:  # counting is slow, so only what is read is counted
@@ -98,5 +100,5 @@ def on_a_small_device(capacity):
         seen["peaks"].append(tally.peak + state)
         return result
 
-    rig.run_micro_batches, schedule.run_micro_batches = trial, step
+    runner.run_micro_batches, steps.run_micro_batches = trial, step
     return seen

@@ -7,7 +7,7 @@ import pytest
 
 from megatron_dhp.batch.sample import Frame
 from megatron_dhp.engine.calibration.fit import fit_cost, non_negative_least_squares, relative_errors, typical_seconds
-from megatron_dhp.engine.calibration.trials import Designer
+from megatron_dhp.engine.calibration.trials import TrialDesign
 from megatron_dhp.planner import ModelShape, Problem, VisionShape, estimate_cost
 
 VISION = VisionShape(layers=24, hidden=1024, ffn_hidden=4096, patch_width=1536, patches_per_frame=256)
@@ -37,7 +37,7 @@ def test_the_fit_predicts_trials_that_it_has_not_seen(placement, noise, allowed)
     true = {name: getattr(problem.cost, name) * chance.uniform(1.3, 4) for name in wrong}
     true |= {"seconds_per_sample": 1e-3, "ring_overlap": 0.5}
     true["bytes_per_second_between_nodes"] = problem.cost.bytes_per_second_between_nodes / 2
-    cluster, designer = replace(problem, cost=replace(problem.cost, **true)), Designer(problem, FRAME)
+    cluster, designer = replace(problem, cost=replace(problem.cost, **true)), TrialDesign(problem, FRAME)
     trials, unseen = designer.for_fit(BUDGET), designer.held_out(BUDGET)
     seconds = [trial.predicted_seconds(cluster) * chance.normal(1, noise) for trial in trials]
 
@@ -51,7 +51,7 @@ def test_the_fit_predicts_trials_that_it_has_not_seen(placement, noise, allowed)
 @pytest.mark.parametrize("frame", [FRAME, None])
 def test_trials_keep_to_the_budget_and_the_check_reaches_beyond_the_fit(placement, frame):
     problem = problem_on(PLACEMENTS[placement])
-    designer = Designer(problem, frame)
+    designer = TrialDesign(problem, frame)
     trials, unseen = designer.for_fit(BUDGET), designer.held_out(BUDGET)
     for trial in trials + unseen:
         assert problem.load(trial.sizes, trial.groups[0].degree) <= BUDGET * 1.01

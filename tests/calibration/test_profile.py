@@ -2,16 +2,15 @@
 
 import json
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
 from megatron_dhp import DHPConfig, DHPError
-from megatron_dhp.engine import profiles, sizing
-from megatron_dhp.engine.drift import Drift
+from megatron_dhp.engine.step_log import Drift
 from megatron_dhp.planner import estimate_cost
+from megatron_dhp.planner.builder import choose_budget
+from megatron_dhp.planner.memory import DeviceMemory
 from megatron_dhp.planner.profile import Profile, check_destination
-from tests.calibration.observers import SmallDevice
 from tests.calibration.test_fit import SHAPE, VISION
 
 GIB = 1 << 30
@@ -77,11 +76,9 @@ def test_calibration_overwrites_only_profiles(tmp_path):
         DHPConfig(calibrate_only=True)
 
 
-def test_the_budget_shrinks_with_the_memory_that_is_left(monkeypatch):
+def test_the_budget_shrinks_with_the_memory_that_is_left():
     def budget_with(gibibytes):
-        monkeypatch.setattr(sizing, "memory_backend", lambda _: SmallDevice(gibibytes * GIB))
-        agreement = SimpleNamespace(gather=lambda value: [78 * GIB, value])
-        return profiles.measured_budget(SimpleNamespace(config=DHPConfig(), device=None, agreement=agreement), PROFILE)
+        return choose_budget(SHAPE, given=None, memory=DeviceMemory(gibibytes * GIB, 0), profile=PROFILE).tokens
 
     assert [budget_with(left) for left in (80, 77, 68)] == [12800, 12800, 9600]
     with pytest.raises(DHPError, match="holds no micro-batch"):

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from megatron_dhp.batch.packing import RankPosition
 from megatron_dhp.batch.steps import StepPlanner
-from megatron_dhp.data.streaming import CorpusSteps
+from megatron_dhp.data.corpus_steps import CorpusSteps
 from tests.calibration.test_fit import problem_on
 from tests.data.helpers import corpus_of, llava, video_record, write_image, write_video
 
@@ -13,7 +14,7 @@ def test_frames_of_many_shapes_arrive_in_one_block_of_shared_memory(tmp_path, qw
     images = [write_image(tmp_path / f"{n}.png", 64, 64 + 32 * n, n).name for n in range(4)]
     corpus = corpus_of(tmp_path, [video_record(), *(llava("<image>", image=name) for name in images)], qwen)
     steps = CorpusSteps(corpus, seed=0, workers=1)
-    steps.open(StepPlanner(problem=problem_on([0]), solver="default", rank=0))
+    steps.open(StepPlanner(problem_on([0]), "default", RankPosition(0)))
     try:
         step = steps.step(0, len(corpus))
     finally:

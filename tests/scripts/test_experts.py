@@ -84,7 +84,7 @@ def lengths_5_and_7_on_groups_of_2_3_and_5():
     import numpy as np
 
     import megatron_dhp
-    from megatron_dhp.data import lookahead
+    from megatron_dhp.batch import steps
     from megatron_dhp.planner import Group, Plan
 
     def adapter(item):
@@ -92,7 +92,7 @@ def lengths_5_and_7_on_groups_of_2_3_and_5():
         return [megatron_dhp.LoadedSample(each) for each in columns]
 
     degrees = itertools.cycle([2, 3, 5])
-    lookahead.solve = lambda *unused: Plan([[Group(range(next(degrees)), (0, 1))]])
+    steps.solve = lambda *unused: Plan([[Group(range(next(degrees)), (0, 1))]])
     megatron_dhp.install(adapter=adapter)
     return expert_statistics()
 

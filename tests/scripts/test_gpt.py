@@ -113,7 +113,7 @@ def test_variable_length_dataset(tmp_path):
 
 
 def groups_of_2_1_3_1():
-    from megatron_dhp.data import lookahead
+    from megatron_dhp.data.loaders import read_ahead as lookahead
     from megatron_dhp.planner import Group, Plan
 
     def solve(problem, sizes, *unused):

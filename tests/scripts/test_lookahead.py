@@ -5,11 +5,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megatron_dhp.batch.adapters import LoadedSample
+from megatron_dhp.batch.packing import RankPosition
 from megatron_dhp.batch.sample import Frame
 from megatron_dhp.batch.steps import StepPlanner
-from megatron_dhp.data.courier import Courier
-from megatron_dhp.data.lookahead import LookaheadSteps
+from megatron_dhp.data.loaders.adapters import LoadedSample
+from megatron_dhp.data.loaders.read_ahead import LoaderSteps
+from megatron_dhp.data.loaders.thread import ReadAheadThread
 from megatron_dhp.errors import DHPError
 from megatron_dhp.planner import ModelShape, Problem, estimate_cost
 from tests import ranks
@@ -62,20 +63,20 @@ def job(by_stage):
         ModelShape(layers=2, hidden=32, ffn_hidden=64, heads=2, kv_heads=2, head_dim=16, vocab=64), "cpu"
     )
     problem = Problem(ranks=2, node_of=(0, 0), max_tokens_per_rank=26, kv_heads=2, cost=cost, pack_multiple=2)
-    seat = {"first_stage": other == 0} if by_stage else {"tp_rank": other, "tp_size": 2}
-    courier = Courier(torch.device("cpu"), None)
+    place = {"first_stage": other == 0} if by_stage else {"tp_rank": other, "tp_size": 2}
+    thread = ReadAheadThread(torch.device("cpu"), None)
 
     def source(start, state=None, readers=READERS):
         loader = None if other else Loader(pool_rank)
-        steps = LookaheadSteps(loader, courier, readers=readers, start=start, samples_per_item=2, checkpointed=True)
+        steps = LoaderSteps(loader, thread, readers=readers, start=start, samples_per_item=2, checkpointed=True)
         if state:
             steps.restore_state(state)
-        steps.open(StepPlanner(problem=problem, solver="default", rank=pool_rank, **seat))
+        steps.open(StepPlanner(problem, "default", RankPosition(pool_rank, **place)))
         return steps
 
     first = source(0)
     # A step, its replay, a larger one, one after a skip, and a smaller one.
-    results = [(place, seen(first.step(*place))) for place in [(0, 4), (0, 4), (4, 6), (16, 6), (22, 2)]]
+    results = [(asked, seen(first.step(*asked))) for asked in [(0, 4), (0, 4), (4, 6), (16, 6), (22, 2)]]
     state = first.save_state()
     # A restart may replay the step that was running.
     results.append(((22, 2), seen(source(22, first.save_state(22)).step(22, 2))))
@@ -85,7 +86,7 @@ def job(by_stage):
         resumed.step(28, 4)
     with pytest.raises(DHPError, match="each of 2 data-parallel ranks, and this run has 4"):
         source(24, state, readers=4)
-    courier.close()
+    thread.close()
     return results
 
 

@@ -72,7 +72,7 @@ def scripted_plans(plans, decode_log):
 
     def solve(problem, sizes, solver, names):
         current["step"], plan = next(script)
-        order = (-sizes[:, 0]).argsort(kind="stable")
+        order = (-sizes.tokens).argsort(kind="stable")
         return Plan([[Group(ranks, order[list(samples)], *a2a) for ranks, samples, *a2a in batch] for batch in plan])
 
     def note_decoded(self, index, frames):
@@ -101,7 +101,7 @@ def counts():
     """The (start, count, digest) of every run of the schedule, and Megatron's own totals after each step."""
     from megatron.training import global_vars, training
 
-    from megatron_dhp.data.streaming import CorpusSteps
+    from megatron_dhp.data.corpus_steps import CorpusSteps
 
     seen = {"asked": [], "samples": [], "operations": []}
 
@@ -187,14 +187,11 @@ def no_group_may_exist():
 
 def room_for_adam():
     """The bytes that a token budget would set aside, at start-up."""
-    from megatron_dhp.engine.session import Session
-    from megatron_dhp.engine.sizing import optimizer_bytes
+    from megatron_dhp.engine import startup
+    from megatron_dhp.engine.memory import optimizer_bytes_to_come
 
-    seen, start = {}, Session.start
-
-    def record(session, model, *args):
-        seen.setdefault("bytes", optimizer_bytes(model, session.pool.size, session.optimizer))
-        start(session, model, *args)
-
-    Session.start = record
+    seen = {}
+    _around(
+        startup, "least_memory", lambda model, job: seen.update(bytes=optimizer_bytes_to_come(model, job.pool.size))
+    )
     return seen

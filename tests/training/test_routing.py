@@ -20,7 +20,9 @@ def sample_with(frame_tokens, gap=2):
 
 def routes_of(samples, degree, tp):
     layouts = [PackLayout([len(s.tokens) for s in samples], degree, index, tp) for index in range(degree)]
-    return layouts, [[route_frames(samples, layout, tp_rank, tp) for layout in layouts] for tp_rank in range(tp)]
+    return layouts, [
+        [route_frames([s.frames for s in samples], layout, tp_rank, tp) for layout in layouts] for tp_rank in range(tp)
+    ]
 
 
 def test_every_feature_reaches_the_row_of_its_token():

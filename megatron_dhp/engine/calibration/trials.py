@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from megatron_dhp.batch.sample import Frame
-from megatron_dhp.planner import Group, Problem, group_seconds
+from megatron_dhp.planner import Group, Problem, SampleSize, group_seconds
 
 # Each is (share of the largest load, samples, share of the tokens that are vision).
 _ALONE = (
@@ -24,14 +24,16 @@ class Trial:
     """One pack, which several groups of one shape run side by side."""
 
     groups: tuple[Group, ...]
-    sizes: tuple[tuple[int, int, int], ...]  # tokens, vision tokens and patches of each sample
+    sizes: tuple[SampleSize, ...]
 
     def predicted_seconds(self, problem: Problem) -> float:
         return group_seconds(problem, self.sizes, self.groups[0])
 
 
 @dataclass(frozen=True)
-class Designer:
+class TrialDesign:
+    """Makes trials for a pool."""
+
     problem: Problem
     frame: Frame | None  # a typical one; None if the model takes no frames
 
@@ -56,7 +58,7 @@ class Designer:
                 frames = min(round(owed), length // self.frame.tokens)
                 owed -= frames
                 tokens, patches = frames * self.frame.tokens, frames * self.frame.patches
-            sizes.append((length, tokens, patches))
+            sizes.append(SampleSize(length, tokens, patches))
         pack = tuple(range(samples))
         return Trial(tuple(Group(ranks, pack, a2a) for ranks in self._tiles(degree)), tuple(sizes))
 

@@ -1,109 +1,145 @@
-"""Hooks in Bridge's training loop: the schedule, the forward steps' batches, and the accounts."""
+"""Handlers in Bridge's training loop: its start and end, its steps, and the forward steps' batches."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
+from megatron.bridge.training.state import GlobalState
 from megatron.bridge.training.utils.train_utils import prepare_forward_step_func
+from megatron.core.process_groups_config import ProcessGroupCollection
+from torch import Tensor
 
-from megatron_dhp.engine.schedule import run_planned
-from megatron_dhp.engine.session import Session
+from megatron_dhp.engine.model import ModelChunk
 from megatron_dhp.engine.step_log import StepRecord
 from megatron_dhp.errors import DHPError
-from megatron_dhp.hosts.bridge.state import running
+from megatron_dhp.hosts import handlers
+from megatron_dhp.hosts.bridge import rules
+from megatron_dhp.hosts.bridge.run import BridgeRun, check_model
+from megatron_dhp.hosts.run import Host
+from megatron_dhp.mcore.device_batch import DeviceBatch
 from megatron_dhp.mcore.patching import bind
 
-
-def get_schedule(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Callable[..., Any]:
-    schedule = original(*args, **kwargs)
-    return schedule if running.session is None else partial(run_planned, running.session, schedule)
+Result = TypeVar("Result")
 
 
-def train(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def begin_run(
+    host: Host[BridgeRun], original: Callable[..., ProcessGroupCollection], *args: object, **kwargs: object
+) -> ProcessGroupCollection:
+    groups, container = original(*args, **kwargs), bind(original, args, kwargs).arguments["cfg"]
+    if (config := rules.dhp_config(container)).enabled:
+        host.begin(BridgeRun(config, container, groups))
+    return groups
+
+
+def end_run(host: Host[BridgeRun], original: Callable[..., Result], *args: object, **kwargs: object) -> Result:
+    host.end()  # while the groups still exist, since the read-ahead may be in a collective
+    return original(*args, **kwargs)
+
+
+def end_failed_run(host: Host[BridgeRun], original: Callable[..., Result], *args: object, **kwargs: object) -> Result:
+    try:
+        return original(*args, **kwargs)
+    finally:
+        host.end()
+
+
+def build_model(
+    run: BridgeRun, original: Callable[..., list[ModelChunk]], *args: object, **kwargs: object
+) -> list[ModelChunk]:
+    chunks = original(*args, **kwargs)
+    run.communicators.together(lambda: list(map(check_model, chunks)))
+    return chunks
+
+
+def train(host: Host[BridgeRun], original: Callable[..., Result], *args: object, **kwargs: object) -> Result:
     call = bind(original, args, kwargs).arguments
     state = call["global_state"]
-    if running.session is None:
-        if getattr(getattr(state.cfg, "dhp", None), "enabled", False):
+    if host.run is None:
+        if rules.dhp_config(state.cfg).enabled:
             raise DHPError("dhp.enabled is on, but the process groups were made without it: train through pretrain().")
         return original(*args, **kwargs)
-    running.session.optimizer = call.get("optimizer")
     try:
-        running.session.start(call["model"], prepare_forward_step_func(call["forward_step_func"], state))
+        forward_step = prepare_forward_step_func(call["forward_step_func"], state)
+        host.run.engine_for(call["model"], forward_step, call.get("optimizer"))
         return original(*args, **kwargs)
     except SystemExit:  # Bridge's planned exits; it aborts the groups next
-        running.end()
+        host.end()
         raise
 
 
-def train_step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if (session := running.session) is None:
-        return original(*args, **kwargs)
-    session.last_step = None
-    result = original(*args, **kwargs)
-    if session.last_step is None:
-        raise DHPError("dhp.enabled is on, but a step ran without a plan: something has replaced Bridge's schedule.")
+def train_step(
+    run: BridgeRun, original: Callable[..., tuple[Any, ...]], *args: object, **kwargs: object
+) -> tuple[Any, ...]:
+    result = handlers.train_step(run, original, *args, **kwargs)
     losses, _, _, exiting, _, grad_norm, *_ = result
-    if not exiting:
-        state = bind(original, args, kwargs).arguments["global_state"]
-        _count_work(session, session.last_step, state)
-        _log(session, session.last_step, state, losses.get("lm loss", next(iter(losses.values()), None)), grad_norm)
+    if exiting or (record := run.last_step) is None:
+        return result
+    state = bind(original, args, kwargs).arguments["global_state"]
+    number, logger = state.train_state.step + 1, state.cfg.logger
+    _count_work(run, record, state)
+    handlers.write_step_log(run, number, losses, grad_norm)
+    metrics_are_due = number % logger.tensorboard_log_interval == 0
+    handlers.report_step(
+        record,
+        number,
+        console=bool(logger.log_interval) and number % logger.log_interval == 0,
+        tensorboard=state.tensorboard_logger if metrics_are_due else None,
+        wandb=state.wandb_logger if metrics_are_due else None,
+    )
     return result
 
 
-def gpt_batch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if (batch := running.batch()) is None:
-        return original(*args, **kwargs)
-    return *_columns(batch), {"packed_seq_params": batch["packed_seq_params"]}
+def skip_step(
+    run: BridgeRun,
+    original: Callable[..., None],
+    state: GlobalState,
+    iterator: handlers.DataIterator,
+    *args: object,
+    **kwargs: object,
+) -> None:
+    handlers.skip_step(iterator)
 
 
-def vlm_batch(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The model's hook takes the pack and the frames from the session."""
-    batch = running.batch()
-    return original(*args, **kwargs) if batch is None else (*_columns(batch), None, None)
+def gpt_batch(
+    batch: DeviceBatch, original: Callable[..., object], *args: object, **kwargs: object
+) -> tuple[object, ...]:
+    return *_columns(batch), {"packed_seq_params": batch.pack}
 
 
-def qwen3_vl_step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if (batch := running.batch()) is None:
-        return original(*args, **kwargs)
-    call, mask = bind(original, args, kwargs).arguments, batch["loss_mask"]
+def vlm_batch(
+    batch: DeviceBatch, original: Callable[..., object], *args: object, **kwargs: object
+) -> tuple[object, ...]:
+    """The columns alone: the model's hook takes the pack and the frames from the running batch."""
+    return *_columns(batch), None, None
+
+
+def qwen3_vl_step(
+    batch: DeviceBatch, original: Callable[..., object], *args: object, **kwargs: object
+) -> tuple[Tensor, Callable[..., object]]:
+    call, mask = bind(original, args, kwargs).arguments, batch.loss_mask
     model, checks = call["model"], call["state"].cfg.rerun_state_machine
-    losses = model(input_ids=batch["tokens"], labels=batch["labels"], loss_mask=mask)
+    losses = model(input_ids=batch.tokens, labels=batch.labels, loss_mask=mask)
     return losses, call["loss_function_factory"](mask, model, checks.check_for_nan_in_loss, checks.check_for_spiky_loss)
 
 
-def _columns(batch: dict[str, Any]) -> tuple[Any, ...]:
-    return batch["tokens"], batch["labels"], batch["loss_mask"], None, batch["position_ids"]
+def _columns(batch: DeviceBatch) -> tuple[Tensor | None, ...]:
+    return batch.tokens, batch.labels, batch.loss_mask, None, batch.position_ids
 
 
-def _count_work(session: Session, record: StepRecord, state: Any) -> None:
-    """Bridge sums these over DP to count operations, so one replica reports the whole step."""
-    step = record.agreed.step
-    tokens, vision_tokens, patches = step.sizes.T.tolist()
+def _count_work(run: BridgeRun, record: StepRecord, state: GlobalState) -> None:
+    """Tells Bridge the step's real work. It sums these over DP, so one replica reports all of it."""
+    step, total = record.step, record.step.sizes.total()
     squares = 0
-    if any(patches):
-        frames = [frame for batch in step.micro_batches for frame in batch.frames]
-        squares = sum(session.agreement.gather(sum(f.patches**2 for f in frames))) // running.groups.tp.size()
+    if total.patches:
+        own = sum(frame.patches**2 for batch in step.micro_batches for frame in batch.frames)
+        squares = sum(run.communicators.gather(own)) // run.groups.tp.size()
     totals = {
-        "seqlen_sum": sum(tokens),
-        "seqlen_sq_sum": sum(length**2 for length in tokens),
-        "vision_patch_sum": sum(patches),
+        "seqlen_sum": total.tokens,
+        "seqlen_sq_sum": sum(size.tokens**2 for size in step.sizes),
+        "vision_patch_sum": total.patches,
         "vision_patch_sq_sum": squares,
-        "vision_merged_token_sum": sum(vision_tokens),
+        "vision_merged_token_sum": total.vision_tokens,
     }
-    for name, total in totals.items():
-        setattr(state, f"_flops_{name}", total if running.groups.dp.rank() == 0 else 0)
+    for name, value in totals.items():
+        setattr(state, f"_flops_{name}", value if run.groups.dp.rank() == 0 else 0)
     state._flops_requires_global_reduce = True
     state.global_batch_packing_num_microbatches = len(step.micro_batches)
-
-
-def _log(session: Session, record: StepRecord, state: Any, loss: Any, grad_norm: Any) -> None:
-    number, logger = state.train_state.step + 1, state.cfg.logger
-    session.log.write(number, record, loss=loss, grad_norm=grad_norm)
-    if logger.log_interval and number % logger.log_interval == 0:
-        session.log.say(record.line(number))
-    if number % logger.tensorboard_log_interval == 0:
-        metrics = record.metrics()
-        for name, value in metrics.items() if state.tensorboard_logger else ():
-            state.tensorboard_logger.add_scalar(name, value, number)
-        if state.wandb_logger:
-            state.wandb_logger.log(metrics, number)

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 from megatron.bridge.models.qwen_vl.modelling_qwen3_vl.rope import get_rope_index
-from megatron.bridge.training.config import GPTDatasetConfig
+from megatron.bridge.training.config import ConfigContainer, GPTDatasetConfig
 from megatron.bridge.training.utils.packed_seq_utils import get_packed_seq_params
 
-from megatron_dhp.batch.adapters import LoadedSample, megatron_samples
 from megatron_dhp.batch.sample import Frame
+from megatron_dhp.data.loaders.adapters import LoadedSample, megatron_samples
 from megatron_dhp.errors import DHPError
 
 _BOUNDS = ("cu_seqlens_q_padded", "cu_seqlens_q", "cu_seqlens")  # the first that a batch has gives physical offsets
@@ -24,7 +24,7 @@ _MEDIA = (
 class BridgeSamples:
     """An `Adapter`. `vision` says that the model is Qwen3-VL."""
 
-    def __init__(self, config: Any, *, vision: bool) -> None:
+    def __init__(self, config: ConfigContainer, *, vision: bool) -> None:
         self._model, self._vision = config.model, vision
         self._reads_mask = not getattr(config.dataset, "skip_getting_attention_mask_from_dataset", True)
         # Pretraining data is meant to fill its rows.
@@ -33,7 +33,7 @@ class BridgeSamples:
         )
         self._cut = 0
 
-    def __call__(self, item: Any) -> Iterator[LoadedSample]:
+    def __call__(self, item: object) -> Iterator[LoadedSample]:
         if not isinstance(item, Mapping):
             yield from megatron_samples(item)
             return
@@ -60,7 +60,9 @@ class BridgeSamples:
             self._count_if_cut(sample)
             yield sample
 
-    def _with_frames(self, item: Any, rows: dict[str, Any], media: Mapping[str, Any]) -> Iterator[LoadedSample]:
+    def _with_frames(
+        self, item: Mapping[str, Any], rows: dict[str, Any], media: Mapping[str, Any]
+    ) -> Iterator[LoadedSample]:
         """Each token carries its frame's number and its positions through the cutting of the batch."""
         tokens, merged = rows["tokens"], self._model.spatial_merge_size**2
         frame_of = torch.full_like(tokens, -1)
@@ -90,9 +92,9 @@ class BridgeSamples:
             frames = [Frame(start, len(pixels[n]) // merged, len(pixels[n]), grids[n]) for start, n in found]
             yield LoadedSample(columns, frames, [pixels[n] for _, n in found])
 
-    def _positions(self, item: Any, tokens: torch.Tensor, media: Mapping[str, Any]) -> torch.Tensor:
+    def _positions(self, item: Mapping[str, Any], tokens: torch.Tensor, media: Mapping[str, Any]) -> torch.Tensor:
         """[3, batch, tokens], as Bridge's own forward would find them."""
-        if np.ndim(item.get("position_ids")) == 3 and len(item["position_ids"]) == 3:
+        if np.ndim(item.get("position_ids", 0)) == 3 and len(item["position_ids"]) == 3:
             return item["position_ids"]
         model = self._model
         return get_rope_index(

@@ -1,78 +1,50 @@
-"""Hooks in the training loop: the data loaders and the schedule."""
+"""Handlers in the training loop: its start and end, its steps, and the counts and logs of each."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-import torch
 from megatron.core import parallel_state
-from megatron.core.num_microbatches_calculator import get_num_microbatches
-from megatron.core.rerun_state_machine import get_rerun_state_machine
-from megatron.training import get_args
+from megatron.training import get_args, get_tensorboard_writer, get_wandb_writer
 
-from megatron_dhp.batch.steps import StepSource
-from megatron_dhp.engine.schedule import run_planned
-from megatron_dhp.engine.session import Session
-from megatron_dhp.engine.tickets import TicketLoader, draw_tickets
+from megatron_dhp.engine.step import Reports, Schedule
+from megatron_dhp.engine.step_log import StepRecord
 from megatron_dhp.errors import DHPError
-from megatron_dhp.hosts.megatron_lm.loaders import is_reader, samples_per_ticket
-from megatron_dhp.hosts.megatron_lm.state import current_session, plug_ins
-from megatron_dhp.mcore.patching import bind
+from megatron_dhp.hosts import handlers
+from megatron_dhp.hosts.megatron_lm.run import MegatronLM, MegatronRun
+from megatron_dhp.mcore import older_core
+from megatron_dhp.mcore.patching import Hook, Patches, bind
+
+Result = TypeVar("Result")
 
 
-@dataclass(frozen=True)
-class PlannedDataset:
-    """What a dataset provider returns, on every rank, for a split that supplies its own steps."""
-
-    split: str  # "train", "valid" or "test"
-    source: StepSource
-
-
-def build_loader(original: Callable[..., Any], dataset: Any, consumed_samples: int) -> Any:
-    session = current_session()
-    if session is None or dataset is None:
-        return original(dataset, consumed_samples)
-    if not isinstance(dataset, PlannedDataset):
-        return original(dataset, consumed_samples) if is_reader() else None  # the others are sent their samples
-    session.sources.setdefault(dataset.split, dataset.source)
-    return iter(TicketLoader(dataset.split, consumed_samples, samples_per_ticket(dataset.split)))
-
-
-def get_schedule(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Callable[..., Any]:
-    schedule, session = original(*args, **kwargs), current_session()
-    return schedule if session is None else partial(_run, session, schedule)
-
-
-def _run(session: Session, schedule: Callable[..., Any], **call: Any) -> Any:
-    reports = run_planned(session, schedule, **call)
-    if not (reports and call.get("forward_only") and get_args().sft):
-        return reports
-    # Before 0.21, evaluation under --sft averages the micro-batches' means, and a filler's is 0 / 0.
-    pool = parallel_state.get_data_parallel_group(with_context_parallel=True)
-    for name in [name for name, value in reports[0].items() if value.numel() == 2]:
-        total = torch.stack([report[name].view(2) for report in reports]).sum(dim=0)
-        torch.distributed.all_reduce(total, group=pool)
-        for report in reports:
-            report[name] = total / (pool.size() * len(reports))
-    return reports
-
-
-def pretrain(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    given = bind(original, args, kwargs).arguments
-    plug_ins.evaluates_alone = given["process_non_loss_data_func"] is not None and given["non_loss_data_func"] is None
+def pretrain(host: MegatronLM, original: Callable[..., Result], *args: object, **kwargs: object) -> Result:
+    given, patches = bind(original, args, kwargs).arguments, Patches("Megatron-LM")
+    if given["process_non_loss_data_func"] is not None and given["non_loss_data_func"] is None:
+        # Some versions parse the arguments only inside this call.
+        target = "megatron.training.initialize:_initialize_distributed"
+        patches.apply([Hook(target, _refuse_lone_evaluation, "refuses before any group exists")])
     try:
         return original(*args, **kwargs)
-    finally:  # the read-ahead must be out of its collectives before the script destroys the groups
-        if (session := current_session()) is not None:
-            session.close()
+    finally:
+        patches.undo()
+        if host.run is not None:  # the read-ahead must be out of its collectives before the script destroys the groups
+            host.run.close()
 
 
-def train(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if (session := current_session()) is not None:
+def _refuse_lone_evaluation(original: Callable[..., Result], *args: object, **kwargs: object) -> Result:
+    if getattr(get_args(), "dhp", False) and get_args().eval_iters:
+        raise DHPError(
+            "process_non_loss_data_func has one rank run a step alone, and a planned step needs them all: pass "
+            "non_loss_data_func to pretrain() instead, or use --eval-iters 0."
+        )
+    return original(*args, **kwargs)
+
+
+def train(host: MegatronLM, original: Callable[..., Result], *args: object, **kwargs: object) -> Result:
+    if host.run is not None:
         call = bind(original, args, kwargs).arguments
-        session.optimizer = call.get("optimizer")
-        session.start(call["model"], call["forward_step_func"])
+        host.run.engine_for(call["model"], call["forward_step_func"], call.get("optimizer"))
     elif getattr(get_args(), "dhp", False):
         raise DHPError(
             "--dhp is on, but the process groups were made without it: call megatron_dhp.install() before "
@@ -81,22 +53,67 @@ def train(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
-def train_step(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    session = current_session()
-    if session is None:
+def get_schedule(run: MegatronRun, original: Callable[..., Schedule], *args: object, **kwargs: object) -> Schedule:
+    return partial(_run_step, handlers.get_schedule(run, original, *args, **kwargs))
+
+
+def _run_step(planned: Schedule, **call: object) -> Reports:
+    reports = planned(**call)
+    if reports and call.get("forward_only") and get_args().sft:
+        older_core.level_evaluation_reports(reports, parallel_state.get_data_parallel_group(with_context_parallel=True))
+    return reports
+
+
+def skip_step(run: MegatronRun, original: Callable[..., None], data_iterator: handlers.DataIterator) -> None:
+    handlers.skip_step(data_iterator)
+
+
+def count_operations(run: MegatronRun, original: Callable[..., float], *args: object, **kwargs: object) -> float:
+    """Counts the step's real tokens. Left alone, Megatron takes every sample to be --seq-length long."""
+    if run.last_step is None:
         return original(*args, **kwargs)
-    session.last_step = None
-    result = original(*args, **kwargs)
-    if session.last_step is None:
-        raise DHPError(
-            "--dhp is on, but a step ran without a plan: something replaced Megatron's schedule after "
-            "megatron_dhp.install(). Call install() last."
-        )
+    call = bind(original, args, kwargs)
+    if _set_real_tokens(call.arguments, run.last_step):
+        return original(*call.args, **call.kwargs)
+    return older_core.count_operations(original, call.args[0], *_tokens_and_squares(run.last_step))
+
+
+def log_step(run: MegatronRun, original: Callable[..., Result], *args: object, **kwargs: object) -> Result:
+    if (record := run.last_step) is None:
+        return original(*args, **kwargs)
+    call, arguments = bind(original, args, kwargs), get_args()
+    number = call.arguments["iteration"]
+    handlers.write_step_log(run, number, call.arguments["loss_dict"], call.arguments["grad_norm"])
+    if "num_microbatches" in call.arguments:
+        call.arguments["num_microbatches"] = len(record.step.micro_batches)
+    _set_real_tokens(call.arguments, record)
+    result = original(*call.args, **call.kwargs)
+    metrics_are_due = number % arguments.tensorboard_log_interval == 0
+    handlers.report_step(
+        record,
+        number,
+        console=number % arguments.log_interval == 0 or bool(call.arguments.get("is_first_iteration")),
+        tensorboard=get_tensorboard_writer() if metrics_are_due else None,
+        wandb=get_wandb_writer() if metrics_are_due else None,
+    )
     return result
 
 
-def skip_step(original: Callable[..., Any], data_iterator: Any) -> None:
-    if current_session() is None:
-        return original(data_iterator)
-    while get_rerun_state_machine().should_run_forward_backward(data_iterator):
-        draw_tickets(data_iterator, get_num_microbatches())
+def average_expert_losses(run: MegatronRun, original: Callable[..., Result], *args: object, **kwargs: object) -> Result:
+    call = bind(original, args, kwargs)
+    if run.last_step is not None:
+        call.arguments["loss_scale"] = 1 / len(run.last_step.step.micro_batches)
+    return original(*call.args, **call.kwargs)
+
+
+def _set_real_tokens(arguments: dict[str, Any], record: StepRecord) -> bool:
+    """Gives a call the step's tokens, and says whether it takes them."""
+    if takes_them := "total_real_tokens_in_batch" in arguments:
+        tokens, squares = _tokens_and_squares(record)
+        arguments.update(total_real_tokens_in_batch=tokens, seqlen_squared_sum_in_batch=squares)
+    return takes_them
+
+
+def _tokens_and_squares(record: StepRecord) -> tuple[float, float]:
+    lengths = record.step.sizes.tokens.astype(float)
+    return float(lengths.sum()), float(lengths @ lengths)

@@ -1,27 +1,34 @@
-"""Hooks from the command line to the process groups."""
+"""Handlers from the command line to the built model."""
 
 import argparse
 from collections.abc import Callable
-from datetime import timedelta
-from typing import Any
+from typing import NoReturn, TypeVar
 
-import torch
-from megatron.core import parallel_state
+from megatron.core.transformer import TransformerConfig
 from megatron.training import global_vars
 
 from megatron_dhp.config.dhp import DHPConfig, add_dhp_arguments
 from megatron_dhp.config.rules import require_hierarchy, validate
-from megatron_dhp.engine.session import Session
 from megatron_dhp.errors import DHPError
-from megatron_dhp.hosts.megatron_lm.state import begin_session, end_session, plug_ins
+from megatron_dhp.hosts.megatron_lm.run import MegatronLM, MegatronRun
 from megatron_dhp.runtime.device import accelerator
 
+Result = TypeVar("Result")
+LLAVA_REFUSAL = (
+    "Megatron's LLaVAModel has static context parallelism built in, so it cannot be used with --dhp. Train a "
+    "Hugging Face checkpoint instead: `-m megatron_dhp.pretrain_vlm --dhp --hf-model NAME_OR_DIR --data-path MANIFEST`."
+)
 
-def add_arguments(original: Callable[..., Any], parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+
+def add_arguments(
+    original: Callable[..., argparse.ArgumentParser], parser: argparse.ArgumentParser
+) -> argparse.ArgumentParser:
     return add_dhp_arguments(original(parser))
 
 
-def validate_arguments(original: Callable[..., Any], args: argparse.Namespace, *rest: Any, **kwargs: Any) -> Any:
+def validate_arguments(
+    original: Callable[..., Result], args: argparse.Namespace, *rest: object, **kwargs: object
+) -> Result:
     config = DHPConfig.from_arguments(args)
     validate(args, config, world_size=args.world_size)
     if config.cpu:
@@ -31,7 +38,7 @@ def validate_arguments(original: Callable[..., Any], args: argparse.Namespace, *
         vars(args).update(cpu.ARGUMENTS)
     if not config.enabled:
         return original(args, *rest, **kwargs)
-    _settle_for_plans(args)
+    _set_what_plans_need(args)
     result = original(args, *rest, **kwargs)
     if hasattr(args, "sequence_packing_scheduler"):
         args.sequence_packing_scheduler = None  # --use-varlen-dataset has just chosen one
@@ -39,7 +46,7 @@ def validate_arguments(original: Callable[..., Any], args: argparse.Namespace, *
     return result
 
 
-def _settle_for_plans(args: argparse.Namespace) -> None:
+def _set_what_plans_need(args: argparse.Namespace) -> None:
     notes = []
     if not args.reset_attention_mask:
         args.create_attention_mask_in_dataloader = False  # it would be the causal one, at --seq-length squared bytes
@@ -54,7 +61,7 @@ def _settle_for_plans(args: argparse.Namespace) -> None:
 
 
 def _refuse_ignored_mask(args: argparse.Namespace) -> None:
-    """Only Megatron's unfused attention reads the loader's mask. Elsewhere the flag's meaning is in doubt."""
+    """Refuses --reset-attention-mask where Megatron ignores it, which is outside its unfused attention."""
     fused = args.masked_softmax_fusion and (args.fp16 or args.bf16)
     if (
         args.reset_attention_mask
@@ -68,40 +75,30 @@ def _refuse_ignored_mask(args: argparse.Namespace) -> None:
         )
 
 
-def initialize(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Up to 0.17 Megatron demands CUDA before it has read --dhp-cpu, so `join_ranks` asks for a device instead."""
-    return original(*args, **kwargs | ({"allow_no_cuda": True} if accelerator() == "cpu" else {}))
-
-
-def join_ranks(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    arguments = global_vars.get_args()
-    if accelerator() == "cpu" and arguments.distributed_backend == "nccl":
+def require_device(original: Callable[..., Result], *args: object, **kwargs: object) -> Result:
+    if accelerator() == "cpu" and global_vars.get_args().distributed_backend == "nccl":
         raise DHPError("no GPU or NPU was found: add --dhp-cpu to try the script on CPU ranks.")
-    if getattr(arguments, "dhp", False) and plug_ins.evaluates_alone and arguments.eval_iters:
-        raise DHPError(
-            "process_non_loss_data_func has one rank run a step alone, and a planned step needs them all: pass "
-            "non_loss_data_func to pretrain() instead, or use --eval-iters 0."
-        )
     return original(*args, **kwargs)
 
 
-def refuse_missing_hierarchy(original: Callable[..., Any], config: Any) -> None:
+def refuse_missing_hierarchy(original: Callable[..., None], config: TransformerConfig) -> None:
     if config.context_parallel_size > 1:
         require_hierarchy(config)
     original(config)
 
 
-def form_pool(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def refuse_llava(run: MegatronRun, original: Callable[..., None], *args: object, **kwargs: object) -> NoReturn:
+    raise DHPError(LLAVA_REFUSAL)
+
+
+def begin_run(host: MegatronLM, original: Callable[..., Result], *args: object, **kwargs: object) -> Result:
     groups = original(*args, **kwargs)
     arguments = global_vars._GLOBAL_ARGS  # None where only megatron.core is in use
     if arguments is not None and (config := DHPConfig.from_arguments(arguments)).enabled:
-        kind = "cpu" if config.cpu else accelerator()
-        device = torch.device(kind) if kind == "cpu" else torch.device(kind, getattr(torch, kind).current_device())
-        pool = parallel_state.get_data_parallel_group(with_context_parallel=True)
-        begin_session(Session(config, pool, device, timedelta(minutes=arguments.distributed_timeout_minutes)))
+        host.begin(MegatronRun(config, host.options))
     return groups
 
 
-def leave_pool(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    end_session()
+def end_run(host: MegatronLM, original: Callable[..., Result], *args: object, **kwargs: object) -> Result:
+    host.end()
     return original(*args, **kwargs)

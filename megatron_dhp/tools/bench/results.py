@@ -8,14 +8,14 @@ import numpy as np
 
 from megatron_dhp.engine.calibration.fit import noise_of
 from megatron_dhp.planner.profile import Profile
-from megatron_dhp.tools.bench.contest import CONTENDERS, ONE_RANK, Turn
+from megatron_dhp.tools.bench.contest import CONTENDERS, ONE_RANK, SolverTurn
 
 FORMAT_VERSION = 1
 _MUCH_NOISE = 0.04
 
 
 class Timed(NamedTuple):
-    turn: Turn
+    turn: SolverTurn
     step: dict[str, Any]  # its line of the step log
     seconds: float  # until the next step began: waiting, the optimizer and logging too
 

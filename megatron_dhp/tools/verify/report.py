@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import torch
 
-from megatron_dhp import __version__
+from megatron_dhp.version import __version__
 
 FORMAT_VERSION = 1
 _PACKAGES = ("megatron-core", "transformer-engine", "flash-attn", "flash-attn-3", "triton", "torch-npu", "mindspeed")

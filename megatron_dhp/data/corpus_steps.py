@@ -9,14 +9,13 @@ from functools import partial
 
 import numpy as np
 
-from megatron_dhp.batch.packing import MicroBatch, Pixels, columns_of, pack
-from megatron_dhp.batch.routing import kind_of, route_frames
+from megatron_dhp.batch.packing import Pixels, SampleShare, share_of
+from megatron_dhp.batch.routing import kind_of
 from megatron_dhp.batch.sample import Frame
-from megatron_dhp.batch.steps import Step, StepPlanner
+from megatron_dhp.batch.steps import NamedSize, Step, StepPlanner
 from megatron_dhp.data.corpus import BrokenMediaError, Corpus
 from megatron_dhp.data.workers import Ahead, shared_bytes
-from megatron_dhp.planner import Group, Problem
-from megatron_dhp.planner.memory import sample_loads
+from megatron_dhp.planner import Group, Problem, SizeTable
 
 
 class CorpusSteps:
@@ -28,11 +27,10 @@ class CorpusSteps:
         self.fingerprint = corpus.fingerprint
         self._ahead: Ahead[tuple[int, int], Step] | None = None
 
-    def largest(self, problem: Problem, degree: int) -> tuple[np.ndarray, str]:
-        sizes = self._corpus.sizes(np.arange(len(self._corpus)))
-        charge, multiple = problem.cost.tokens_per_patch, problem.pack_multiple
-        index = int(np.argmax(sample_loads(sizes, degree, tokens_per_patch=charge, pack_multiple=multiple)))
-        return sizes[index].copy(), self._corpus.name(index)
+    def largest(self, problem: Problem, degree: int) -> NamedSize:
+        sizes = SizeTable(self._corpus.sizes(np.arange(len(self._corpus))))
+        index = int(np.argmax(problem.loads_alone(sizes, degree)))
+        return NamedSize(sizes[index], self._corpus.name(index))
 
     def open(self, planner: StepPlanner) -> None:
         self._ahead = Ahead(partial(self.make_step, planner), self._workers)
@@ -48,41 +46,40 @@ class CorpusSteps:
             self._ahead.close()
 
     def make_step(self, planner: StepPlanner, place: tuple[int, int]) -> Step:
-        indices = self._corpus.order(*place, self._seed)
+        """Plans, tokenises and decodes the step at (start, count). It runs in a worker."""
+        corpus = self._corpus
+        order = corpus.order(*place, self._seed)
+        indices: list[int] = order.tolist()
         broken: dict[int, str] = {}
 
-        def load(group: Group) -> MicroBatch:
-            samples = [self._corpus.sample(int(indices[number])) for number in group.samples]
-            batch = pack(group, planner.rank, [columns_of(s) for s in samples], planner.problem.pack_multiple)
-            route = planner.first_stage and route_frames(samples, batch.layout, planner.tp_rank, planner.tp_size)
-            if not route:
-                return batch
-            pixels = _blank_pixels([samples[member].frames[frame] for member, frame in route.encoded])
-            targets = dict(zip(route.encoded, (each for run in pixels for each in run.frames.numpy()), strict=True))
-            for member, places in itertools.groupby(sorted(route.encoded), lambda place: place[0]):
-                number = group.samples[member]
-                own = {frame: targets[member, frame] for _, frame in places}
+        def share(number: int, group: Group) -> SampleShare:
+            return share_of(corpus.sample(indices[number]), group, planner.position.pool_rank)
+
+        def decode(places: Sequence[tuple[int, int]], frames: Sequence[Frame]) -> tuple[Pixels, ...]:
+            pixels = _blank_pixels(frames)
+            targets = dict(zip(places, (each for run in pixels for each in run.frames.numpy()), strict=True))
+            for number, own in itertools.groupby(sorted(places), lambda place: place[0]):
+                wanted = {frame: targets[number, frame] for _, frame in own}
                 try:
-                    self._corpus.decode(int(indices[number]), own)
+                    corpus.decode(indices[number], wanted)
                 except BrokenMediaError as error:
                     if not self._mask_broken:
                         raise
                     broken[number] = str(error)
-                    for target in own.values():
+                    for target in wanted.values():
                         target.fill(0)
-            return replace(batch, route=route, pixels=pixels)
+            return pixels
 
-        names = [self._corpus.name(int(index)) for index in indices]
-        step = planner.make_step(self._corpus.sizes(indices), names, load)
+        step = planner.pack(
+            planner.plan(SizeTable(corpus.sizes(order)), list(map(corpus.name, indices))), share, decode
+        )
         # Ranks that hold other data could still arrive at equal plans.
-        digest = hashlib.sha256(f"{step.digest} {self.fingerprint} {indices.tolist()}".encode()).hexdigest()[:16]
+        digest = hashlib.sha256(f"{step.digest} {self.fingerprint} {indices}".encode()).hexdigest()[:16]
         return replace(step, digest=digest, broken=broken)
 
 
 def _blank_pixels(frames: Sequence[Frame]) -> tuple[Pixels, ...]:
     """A batch for each run of one kind. They share one block, which reaches the rank whole and without a copy."""
-    if not frames:
-        return ()
     runs = [(len(list(run)), shape, video) for (shape, video), run in itertools.groupby(frames, kind_of)]
     sizes = [count * math.prod(shape) * 3 for count, shape, _ in runs]
     parts = zip(shared_bytes(sum(sizes)).split(sizes), runs, strict=True)

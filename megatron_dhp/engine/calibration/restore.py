@@ -3,15 +3,15 @@
 import contextlib
 import random
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from megatron.core.rerun_state_machine import RerunMode, get_rerun_state_machine
 from megatron.core.tensor_parallel.random import get_cuda_rng_tracker
-from megatron.core.transformer.moe import moe_utils
 from megatron.core.utils import get_model_config
 
+from megatron_dhp.engine.model import ModelChunk
+from megatron_dhp.mcore import older_core
 from megatron_dhp.mcore.patching import temporarily
 
 # Through these a schedule reduces gradients, gathers parameters, scales the loss and feeds the host's timers.
@@ -22,8 +22,8 @@ _CALLBACKS = (
 
 
 @contextlib.contextmanager
-def traceless(model: Sequence[Any], device: torch.device) -> Iterator[None]:
-    """Gradients are zero afterwards, as they are before a step."""
+def restoring_state(model: Sequence[ModelChunk], device: torch.device) -> Iterator[None]:
+    """Puts back random states, buffers and counters after the block. Gradients are then zero, as before a step."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(_own_randomness(device))
         stack.enter_context(temporarily(get_rerun_state_machine(), mode=RerunMode.DISABLED))
@@ -34,20 +34,19 @@ def traceless(model: Sequence[Any], device: torch.device) -> Iterator[None]:
         yield
     clear_gradients(model)
     if get_model_config(model[0]).num_moe_experts is not None:
-        newer = getattr(moe_utils, "get_moe_metrics_tracker", None)
-        (newer().clear if newer else moe_utils.clear_aux_losses_tracker)()
+        older_core.clear_expert_losses()
 
 
 @contextlib.contextmanager
-def unreduced(model: Sequence[Any]) -> Iterator[None]:
-    """Overlapped reduction learns from the first backward pass that it sees, so it must see none of ours."""
+def unreduced(model: Sequence[ModelChunk]) -> Iterator[None]:
+    """Hides backward passes from overlapped reduction, which would learn from the first one that it sees."""
     with contextlib.ExitStack() as stack:
         for chunk in model:
             stack.enter_context(getattr(chunk, "no_sync", contextlib.nullcontext)())
         yield
 
 
-def clear_gradients(model: Sequence[Any]) -> None:
+def clear_gradients(model: Sequence[ModelChunk]) -> None:
     for chunk in model:
         chunk.zero_grad()
         if hasattr(chunk, "zero_grad_buffer"):
@@ -55,8 +54,8 @@ def clear_gradients(model: Sequence[Any]) -> None:
 
 
 @contextlib.contextmanager
-def _kept(chunk: Any) -> Iterator[None]:
-    """Buffers hold running counts, such as a router's. The hooks would start gathering parameters."""
+def _kept(chunk: ModelChunk) -> Iterator[None]:
+    """Keeps a chunk's modes and buffers, such as a router's counts, and holds back its gathering of parameters."""
     buffers = [
         (module, name, buffer.to("cpu", copy=True))
         for module in chunk.modules()

@@ -1,27 +1,34 @@
 """Steps from any loader: it is read a step ahead, sizes are gathered, and samples are sent to their ranks."""
 
 import copy
-import time
-import traceback
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
-from megatron_dhp.batch.adapters import Adapter, LoadedSample, megatron_samples
-from megatron_dhp.batch.delivery import Outline, Seat, address, assemble, check_columns
+from megatron_dhp.batch.packing import RankPosition
 from megatron_dhp.batch.steps import Step, StepPlanner
-from megatron_dhp.data.courier import Courier
-from megatron_dhp.errors import DHPError
-from megatron_dhp.planner import Problem, solve, step_seconds
+from megatron_dhp.data.loaders.adapters import Adapter, LoadedSample, megatron_samples
+from megatron_dhp.data.loaders.delivery import SampleHeader, SampleParts, check_columns, pack_received, parts_by_rank
+from megatron_dhp.data.loaders.thread import ReadAheadThread
+from megatron_dhp.errors import DHPError, describe_failure
+from megatron_dhp.planner import Problem, SizeTable
 
 STATE_VERSION = 1
-_VERSION_KEY = "dhp_loader_state"
 
 
-class LookaheadSteps:
+class LoaderState(TypedDict):
+    """What checkpoints hold of one reader."""
+
+    dhp_loader_state: int  # the format's version
+    readers: int
+    skip: int
+    loader: object
+
+
+class LoaderSteps:
     """A `StepSource`. Every rank of the job has one for a split, and `readers` of them have a loader.
 
     A reader is one rank of each data-parallel replica. The others pass None, even where the host built them a
@@ -35,7 +42,7 @@ class LookaheadSteps:
     def __init__(
         self,
         loader: Any,
-        courier: Courier,
+        thread: ReadAheadThread,
         *,
         readers: int,
         start: int,
@@ -44,16 +51,16 @@ class LookaheadSteps:
         checkpointed: bool = False,
         name: str = "train",
     ) -> None:
-        self.loader, self._courier, self._adapter, self._name = loader, courier, adapter, name
+        self.loader, self._thread, self._adapter, self._name = loader, thread, adapter, name
         self._readers, self._stride, self._checkpointed = readers, samples_per_item, checkpointed
         self._planner: StepPlanner | None = None
         self._steps: dict[tuple[int, int], Future[Step]] = {}
         self._served = start  # the place after the last step that was asked for
-        # The rest belongs to the courier's thread.
-        self._iterator: Iterator[Any] = iter(())
+        # The rest belongs to the thread.
+        self._iterator: Iterator[object] = iter(())
         self._place = start  # of the loader's next item
         self._items: dict[int, list[LoadedSample]] = {}
-        self._states: dict[int, Any] = {}
+        self._states: dict[int, object] = {}
         self._failure: str | None = None
 
     def largest(self, problem: Problem, degree: int) -> None:
@@ -74,7 +81,7 @@ class LookaheadSteps:
             )
         # A wrong guess at the next step costs only time. So does its failure, as at the end of the data.
         self._steps = {
-            place: self._steps.get(place) or self._courier.submit(partial(self._prepare, self._planner, *place, start))
+            place: self._steps.get(place) or self._thread.submit(partial(self._prepare, self._planner, *place, start))
             for place in ((start, count), (start + count, count))
         }
         self._served = start + count
@@ -83,17 +90,17 @@ class LookaheadSteps:
     def close(self) -> None:
         self._steps = {}
 
-    def save_state(self, place: int | None = None) -> dict[str, Any]:
+    def save_state(self, place: int | None = None) -> LoaderState:
         """A reader's state at `place`, by default after the last step. It does not communicate.
 
         "loader" is the loader's own state from before the read-ahead, which a resumed run so reads again. "skip"
         counts the items from there to `place`: none, unless the batch has just shrunk or a step was skipped.
         """
-        return self._courier.submit(partial(self._state_at, self._served if place is None else place)).result()
+        return self._thread.submit(partial(self._state_at, self._served if place is None else place)).result()
 
-    def restore_state(self, state: Any) -> None:
+    def restore_state(self, state: object) -> None:
         """Before the first step. Takes what `save_state` gave, or the loader's own state from a run without DHP."""
-        if isinstance(state, Mapping) and _VERSION_KEY in state:
+        if isinstance(state, Mapping) and "dhp_loader_state" in state:
             self.resume(state)
             state = state["loader"]
         if self.loader is not None:
@@ -101,48 +108,47 @@ class LookaheadSteps:
 
     def resume(self, state: Mapping[str, Any]) -> None:
         """`restore_state` for a host that has already given the loader its own state."""
-        if state[_VERSION_KEY] > STATE_VERSION:
-            raise DHPError(f"the loader's state has the version {state[_VERSION_KEY]}: upgrade megatron-dhp.")
+        if (version := state["dhp_loader_state"]) > STATE_VERSION:
+            raise DHPError(f"the loader's state has the version {version}: upgrade megatron-dhp.")
         check_readers(state["readers"], self._readers)
         self._place = self._served - state["skip"] * self._stride
 
-    def _state_at(self, place: int) -> dict[str, Any]:
+    def _state_at(self, place: int) -> LoaderState:
         if self.loader is not None and self._place <= place:
             self._states[self._place] = copy.deepcopy(self.loader.save_state())
         if self.loader is not None and not any(saved <= place for saved in self._states):
             raise RuntimeError(f"no state was kept for the place {place}: make the source with checkpointed=True")
         saved = max((saved for saved in self._states if saved <= place), default=place)
         skip = (place - saved) // self._stride
-        return {_VERSION_KEY: STATE_VERSION, "readers": self._readers, "skip": skip, "loader": self._states.get(saved)}
+        own = self._states.get(saved)
+        return LoaderState(dhp_loader_state=STATE_VERSION, readers=self._readers, skip=skip, loader=own)
 
     def _prepare(self, planner: StepPlanner, start: int, count: int, running: int) -> Step:
-        """Every rank reaches both collectives or neither, whatever fails on one of them."""
+        """Reads, plans and delivers a step. Every rank reaches both collectives or neither, whatever fails."""
         places = range(start, start + count, self._stride)
         if self.loader is not None and self._failure is None:
             try:
                 self._read(places, running)
             except Exception as error:
-                self._failure = _describe(error)
-        outlines, held, seats = self._gather(planner, places)
-        sizes = np.array([outline.size for outline in outlines], np.int64)
-        parcels: Mapping[int, Any]
+                self._failure = describe_failure(error)
+        headers, held, positions = self._gather(planner.position, places)
+        outgoing: Mapping[int, SampleParts | str]
         try:
-            plan = solve(planner.problem, sizes, planner.solver, [outline.name for outline in outlines])
-            digest, predicted = plan.digest(), step_seconds(planner.problem, sizes, plan)
-            planned_at = time.monotonic()
-            parcels = address(plan, outlines, held, seats)
+            sizes = SizeTable(np.array([header.size for header in headers], np.int64))
+            step = planner.plan(sizes, [header.name for header in headers])
+            outgoing = parts_by_rank(step.plan, headers, held, positions)
         except Exception as error:
-            parcels = dict.fromkeys(range(self._courier.size), _describe(error))
-        arrived = {}
-        for parcel in self._courier.exchange(parcels).values():
-            if isinstance(parcel, str):
-                raise DHPError(parcel)
-            arrived.update(parcel)
-        batches = tuple(assemble(group, outlines, arrived, planner) for group in planner.turns(plan))
-        return Step(planner, plan, digest, sizes, predicted, planned_at, batches)
+            outgoing = dict.fromkeys(range(self._thread.size), describe_failure(error))
+        received = SampleParts()
+        for message in self._thread.exchange(outgoing).values():
+            if isinstance(message, str):
+                raise DHPError(message)
+            received.rows |= message.rows
+            received.pixels |= message.pixels
+        return pack_received(planner, step, headers, received)
 
     def _read(self, places: range, running: int) -> None:
-        """The step at `running` may still be checkpointed, to be replayed after a restart."""
+        """Reads the items at `places`. The state for the step at `running` is kept, as that may yet be saved."""
         self._items = {place: item for place, item in self._items.items() if place >= places.start}
         oldest = max((place for place in self._states if place <= running), default=running)
         self._states = {place: state for place, state in self._states.items() if place >= oldest}
@@ -165,38 +171,44 @@ class LookaheadSteps:
                     raise DHPError("the adapter yields something else than megatron_dhp.LoadedSample: wrap it in one.")
             self._place += self._stride
 
-    def _gather(self, planner: StepPlanner, places: range) -> tuple[list[Outline], dict[int, LoadedSample], list[Seat]]:
-        """The step's samples in the order of a single loader, those of them that are here, and every rank's seat."""
-        rank = self._courier.rank
-        news: Any = None
+    def _gather(
+        self, position: RankPosition, places: range
+    ) -> tuple[list[SampleHeader], dict[int, LoadedSample], list[RankPosition]]:
+        """The step's samples in the order of a single loader, those of them that are here, and all ranks' positions."""
+        rank = self._thread.rank
+        news: list[list[SampleHeader]] | str | None = None  # for each place, or what went wrong
         if self.loader is not None and any(place not in self._items for place in places):
             news = self._failure or f"sample {places.start} lies inside an item of the {self._name} loader."
         elif self.loader is not None:
             where = f"of the {self._name} item that rank {rank} read at sample"
             news = [
-                [Outline.of(sample, f"sequence {n} {where} {place}") for n, sample in enumerate(self._items[place])]
+                [
+                    SampleHeader.of(sample, f"sequence {n} {where} {place}")
+                    for n, sample in enumerate(self._items[place])
+                ]
                 for place in places
             ]
-        seat = Seat(planner.rank, planner.tp_rank, planner.first_stage)
-        seats, all_news = zip(*self._courier.gather((seat, news)), strict=True)
-        readers = {reader: news for reader, news in enumerate(all_news) if news is not None}
-        for reader, news in readers.items():
-            if isinstance(news, str):
-                raise DHPError(f"loading on rank {reader}: {news}")
+        gathered = self._thread.gather((position, news))
+        readers: dict[int, list[list[SampleHeader]]] = {}
+        for reader, (_, told) in enumerate(gathered):
+            if isinstance(told, str):
+                raise DHPError(f"loading on rank {reader}: {told}")
+            if told is not None:
+                readers[reader] = told
         if len(readers) != self._readers:
             raise DHPError(
                 f"{len(readers)} of the {self._readers} data-parallel ranks have a {self._name} loader: build one on "
                 "tensor-parallel rank 0 of each one's first pipeline stage."
             )
-        outlines: list[Outline] = []
+        headers: list[SampleHeader] = []
         held: dict[int, LoadedSample] = {}
         for number, place in enumerate(places):
-            for reader, news in readers.items():
+            for reader, told in readers.items():
                 if reader == rank:
-                    held.update(enumerate(self._items[place], len(outlines)))
-                outlines += news[number]
-        check_columns(outlines)
-        return outlines, held, list(seats)
+                    held.update(enumerate(self._items[place], len(headers)))
+                headers += told[number]
+        check_columns(headers)
+        return headers, held, [position for position, _ in gathered]
 
 
 def check_readers(saved: int, now: int) -> None:
@@ -206,7 +218,3 @@ def check_readers(saved: int, now: int) -> None:
             f"{now}, so samples would be repeated or lost. Resume with {saved} data-parallel ranks; further ranks can "
             "join through the context-parallel size."
         )
-
-
-def _describe(error: Exception) -> str:
-    return str(error) if isinstance(error, DHPError) else "".join(traceback.format_exception(error))

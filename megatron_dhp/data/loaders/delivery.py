@@ -1,0 +1,113 @@
+"""Cuts a reader's samples into what each rank needs of them, and builds a rank's micro-batches from what arrives."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from typing_extensions import Self
+
+from megatron_dhp.batch.packing import Columns, ColumnType, Pixels, RankPosition, SampleShare, column_types, rows_of
+from megatron_dhp.batch.routing import deal_frames, kind_of
+from megatron_dhp.batch.sample import Frame
+from megatron_dhp.batch.steps import Step, StepPlanner
+from megatron_dhp.data.loaders.adapters import LoadedSample
+from megatron_dhp.errors import DHPError
+from megatron_dhp.planner import Group, Plan, SampleSize
+
+
+@dataclass(frozen=True)
+class SampleHeader:
+    """What every rank learns of every sample: all but its tokens and pixels."""
+
+    name: str
+    size: SampleSize
+    frames: tuple[Frame, ...]
+    columns: dict[str, ColumnType]
+
+    @classmethod
+    def of(cls, sample: LoadedSample, place: str) -> Self:
+        return cls(sample.name or place, sample.size, tuple(sample.frames), column_types(sample.columns))
+
+
+class _TensorBytes(NamedTuple):
+    """A tensor for sending. NumPy has no bfloat16, and a pickled view of a tensor would bring its whole storage."""
+
+    data: np.ndarray
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(cls, pixels: torch.Tensor) -> Self:
+        tensor = torch.as_tensor(pixels).detach().cpu().contiguous()
+        return cls(tensor.view(-1).view(torch.uint8).numpy(), tensor.dtype, tuple(tensor.shape))
+
+    def tensor(self) -> torch.Tensor:
+        return torch.from_numpy(self.data).view(self.dtype).view(self.shape)
+
+
+@dataclass
+class SampleParts:
+    """What one rank needs of some samples."""
+
+    rows: dict[int, Columns] = field(default_factory=dict)  # by sample
+    pixels: dict[tuple[int, int], _TensorBytes] = field(default_factory=dict)  # by sample and frame
+
+
+def check_columns(headers: Sequence[SampleHeader]) -> None:
+    if not headers:
+        raise DHPError("the adapter found no sample in a whole step's items: make it yield one or more.")
+    first = headers[0]
+    if other := next((header for header in headers if header.columns != first.columns), None):
+        raise DHPError(
+            f"{first.name} has the columns {first.columns}, but {other.name} has {other.columns}: samples share "
+            "packs, so give all of them the same columns, with the same leading axes and types."
+        )
+
+
+def parts_by_rank(
+    plan: Plan, headers: Sequence[SampleHeader], held: Mapping[int, LoadedSample], positions: Sequence[RankPosition]
+) -> dict[int, SampleParts]:
+    """For each rank of the job, its parts of the samples that are `held` here. A frame goes to its encoder alone."""
+    ranks_at = defaultdict(list)
+    encoders = defaultdict(list)  # the ranks of a tensor-parallel tower share a position
+    for rank, position in enumerate(positions):
+        ranks_at[position.pool_rank].append(rank)
+        if position.first_stage:
+            encoders[position.pool_rank, position.tp_rank].append(rank)
+    parts: dict[int, SampleParts] = defaultdict(SampleParts)
+    for group in plan.groups():
+        ours = [number for number in group.samples if number in held]
+        for number, member in itertools.product(ours, group.ranks):
+            rows = rows_of(held[number].columns, group, member)
+            for rank in ranks_at[member]:
+                parts[rank].rows[number] = rows
+        if any(held[number].frames for number in ours):
+            places = [(number, f) for number in group.samples for f in range(len(headers[number].frames))]
+            frames = [(number, headers[number].frames[f]) for number, f in places]
+            dealt = deal_frames(frames, group.degree * positions[0].tp_size)
+            for (number, f), encoder in zip(places, dealt.tolist(), strict=True):
+                if number in held:
+                    tp_rank, index = divmod(encoder, group.degree)
+                    for rank in encoders[group.ranks[index], tp_rank]:
+                        parts[rank].pixels[number, f] = _TensorBytes.of(held[number].pixels[f])
+    return parts
+
+
+def pack_received(planner: StepPlanner, step: Step, headers: Sequence[SampleHeader], received: SampleParts) -> Step:
+    """`step` with this rank's micro-batches."""
+
+    def share(number: int, group: Group) -> SampleShare:
+        return SampleShare(headers[number].size.tokens, headers[number].frames, received.rows[number])
+
+    def stack(places: Sequence[tuple[int, int]], frames: Sequence[Frame]) -> tuple[Pixels, ...]:
+        runs = itertools.groupby(zip(places, frames, strict=True), lambda pair: kind_of(pair[1]))
+        return tuple(
+            Pixels(torch.stack([received.pixels[place].tensor() for place, _ in run]), video)
+            for (_, video), run in runs
+        )
+
+    return planner.pack(step, share, stack, headers[0].columns)

@@ -1,0 +1,91 @@
+"""A host's built model, as the engine needs to know it."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from megatron.core.distributed import DistributedDataParallelConfig
+from megatron.core.models.gpt import GPTModel
+from megatron.core.optimizer import MegatronOptimizer
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.module import MegatronModule
+from megatron.core.utils import get_attr_wrapped_model, get_model_config
+from torch import Tensor
+
+from megatron_dhp.batch.packing import RankPosition
+from megatron_dhp.batch.sample import Frame
+from megatron_dhp.errors import DHPError
+from megatron_dhp.planner import ModelShape, VisionShape
+
+ModelChunk: TypeAlias = MegatronModule  # one virtual pipeline stage of a model, inside the host's wrappers
+# From (an iterator of batches, a chunk of the model) to its output and the loss function for that output.
+ForwardStep: TypeAlias = Callable[..., tuple[Tensor, Callable[..., Any] | None]]
+
+
+class ExampleFrame(NamedTuple):
+    """A frame of the data's typical size, and pixels for it as the encoder takes them. Calibration times it."""
+
+    frame: Frame
+    pixels: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostModel:
+    chunks: list[ModelChunk]
+    forward_step: ForwardStep
+    optimizer: MegatronOptimizer | None  # so that the state which it holds already counts once
+    shape: ModelShape
+    example_frame: Callable[[], ExampleFrame | None] = lambda: None
+    tower_is_tensor_parallel: bool = False  # or else each TP rank encodes other frames
+
+    @property
+    def config(self) -> TransformerConfig:
+        return get_model_config(self.chunks[0])
+
+    @property
+    def ddp_config(self) -> DistributedDataParallelConfig | None:
+        return getattr(self.chunks[0], "ddp_config", None)
+
+    @property
+    def groups(self) -> ProcessGroupCollection:
+        return language_model_of(self.chunks[0]).pg_collection
+
+    def position(self, pool_rank: int) -> RankPosition:
+        tp, first_stage = self.groups.tp, self.groups.pp.rank() == 0
+        if self.tower_is_tensor_parallel:
+            return RankPosition(pool_rank, first_stage=first_stage)
+        return RankPosition(pool_rank, tp.rank(), tp.size(), first_stage)
+
+
+def language_model_of(chunk: ModelChunk) -> GPTModel:
+    """The `GPTModel` inside the host's wrappers, or inside a multimodal model."""
+    model = get_attr_wrapped_model(chunk, "set_input_tensor", return_model_obj=True)
+    for candidate in itertools.chain([getattr(model, "language_model", None)], model.modules()):
+        if hasattr(getattr(candidate, "decoder", None), "layers"):
+            return candidate
+    raise DHPError(f"{type(model).__name__} has no transformer decoder: DHP trains models built on GPTModel.")
+
+
+def model_shape(
+    config: TransformerConfig, vocab: int, *, trainable: bool = True, vision: VisionShape | None = None
+) -> ModelShape:
+    experts = getattr(config, "num_moe_experts", None)
+    return ModelShape(
+        layers=config.num_layers,
+        hidden=config.hidden_size,
+        ffn_hidden=config.ffn_hidden_size,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_query_groups,
+        head_dim=config.kv_channels,
+        vocab=vocab,
+        bytes_per_value=config.params_dtype.itemsize,
+        gated_mlp=config.gated_linear_unit,
+        moe_top_k=config.moe_router_topk if experts else 0,
+        moe_ffn_hidden=(config.moe_ffn_hidden_size or 0) if experts else 0,
+        tensor_parallel=config.tensor_model_parallel_size,
+        recompute=config.recompute_granularity == "full",
+        trainable=trainable,
+        vision=vision,
+    )

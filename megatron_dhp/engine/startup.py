@@ -1,0 +1,168 @@
+"""Builds a model's engine: checks the model, poses the planning problem, proves the attention and opens the data."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import NoReturn
+
+import torch.distributed as dist
+
+from megatron_dhp.batch.steps import NamedSize, StepPlanner, StepSource
+from megatron_dhp.config.dhp import DHPConfig
+from megatron_dhp.config.rules import validate
+from megatron_dhp.engine import profiles
+from megatron_dhp.engine.communicators import Communicators
+from megatron_dhp.engine.memory import least_memory
+from megatron_dhp.engine.model import HostModel, language_model_of
+from megatron_dhp.engine.probe import attention_modules, probe_attention
+from megatron_dhp.engine.step import Engine
+from megatron_dhp.engine.step_log import StepLog, describe_problem, say
+from megatron_dhp.errors import DHPError
+from megatron_dhp.mcore.attention import DHPAttention
+from megatron_dhp.mcore.experts import expert_warnings, prepare_experts
+from megatron_dhp.mcore.patching import Patches
+from megatron_dhp.mcore.rotary import rotate_by_row
+from megatron_dhp.planner import CostModel, Problem, builder, check_fit, match_device
+from megatron_dhp.planner.builder import BudgetOrigin, Parallelism, build_problem
+from megatron_dhp.planner.memory import DeviceMemory
+from megatron_dhp.runtime.kernels import BlockKernel, select_kernel
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    sources: Mapping[str, StepSource]  # by split
+    longest_sample: int | None = None  # in tokens, for sources that know no sizes beforehand
+
+    def largest_samples(self, problem: Problem, degree: int) -> list[NamedSize]:
+        """Of each source that knows its sizes, the sample that loads a group of `degree` ranks most."""
+        return list(filter(None, (source.largest(problem, degree) for source in self.sources.values())))
+
+
+def start_engine(
+    config: DHPConfig,
+    communicators: Communicators,
+    model: HostModel,
+    data: TrainingData,
+    adjust_cost: Callable[[CostModel], CostModel] | None = None,
+) -> Engine:
+    """Every rank of the job calls it, and a fault on one is raised on all. `adjust_cost` is the user's say in costs."""
+    pool, patches = communicators.pool, Patches("Megatron")
+    kernel, modules = communicators.together(lambda: _prepare_model(config, communicators, model, patches))
+    problem, notes = _pose_problem(config, communicators, model, data, kernel)
+    if config.calibrate_only:
+        _end_job(communicators, notes)
+    if adjust_cost is not None:
+        problem, notes = replace(problem, cost=adjust_cost(problem.cost)), [*notes, "costs: adjusted by the script"]
+    fault = probe_attention(modules, model.config, problem, pool, kernel)
+    communicators.raise_first_failure(fault)
+    communicators.together(lambda: _open_sources(data, StepPlanner(problem, config.solver, model.position(pool.rank))))
+    measured = bool(config.calibrates or config.profile)
+    log = communicators.together(lambda: StepLog(config.step_log, costs_are_measured=measured))
+    say(
+        *describe_problem(problem, pool.global_ranks, config.solver),
+        *notes,
+        *expert_warnings(model.config),
+        f"attention kernel: {kernel.name}",
+        "probe: in every layer, a token on one rank reaches the outputs on the others"
+        if pool.size > 1
+        else "probe: every layer's attention is causal; the pool has no other rank to reach",
+    )
+    return Engine(
+        communicators=communicators, problem=problem, kernel=kernel, sources=data.sources, log=log, patches=patches
+    )
+
+
+def _prepare_model(
+    config: DHPConfig, communicators: Communicators, model: HostModel, patches: Patches
+) -> tuple[BlockKernel, list[DHPAttention]]:
+    """Makes the model follow planned packs. Returns the attention kernel for it, and its layers' attention."""
+    validate(model.config, replace(config, enabled=True))  # a config built in code has met no flag's check
+    if not model.config.calculate_per_token_loss:
+        raise DHPError(
+            "the model's config has calculate_per_token_loss=False, so a token's weight would depend on the "
+            "plan: set it to True."
+        )
+    model.config.variable_seq_lengths = True  # pipeline stages then exchange each micro-batch's shape
+    kernel = select_kernel(
+        config.kernel,
+        device=communicators.device,
+        dtype=model.config.params_dtype,
+        head_dim=model.config.kv_channels,
+        deterministic=model.config.deterministic_mode,
+    )
+    language_models = list(map(language_model_of, model.chunks))
+    rotate_by_row(language_models, patches)
+    prepare_experts(model.config, language_models, patches)
+    return kernel, attention_modules([language_model.decoder for language_model in language_models])
+
+
+def _pose_problem(
+    config: DHPConfig, communicators: Communicators, model: HostModel, data: TrainingData, kernel: BlockKernel
+) -> tuple[Problem, list[str]]:
+    """The problem, and lines for the log. All pools must make one plan, so what ranks see is merged over the job."""
+    device, shape, given = profiles.device_name(communicators), model.shape, config.max_tokens_per_rank
+    entry, recognised = match_device(device)
+    parallelism, memory = _parallelism(config, communicators, model), least_memory(model, communicators)
+    has_profile = config.calibrates or config.profile
+    # A profile may bring a budget where the estimate finds no room, so memory is asked only once that is known.
+    budget = builder.choose_budget(shape, given=given, memory=None if has_profile else memory)
+    if memory is None and given is None:
+        budget = communicators.gather(_budget_for_longest(build_problem(shape, parallelism, entry, budget), data))[0]
+    problem, profile = build_problem(shape, parallelism, entry, budget), None
+    if has_profile:
+        profile = profiles.obtain_profile(config, communicators, model, kernel, problem, device)
+        if memory is not None:
+            if config.calibrates:  # what calibration took for workspaces and communicators is in its figures
+                memory = DeviceMemory(profile.memory["capacity_bytes"], memory.free_bytes)
+            budget = builder.choose_budget(shape, given=given, memory=memory, profile=profile)
+        problem = build_problem(shape, parallelism, entry, budget, profile)
+    lines = [f"token budget: {budget.tokens} a rank, {budget.origin.value}"]
+    if profile is None:
+        guess = "" if recognised else f", which stands in for {device}"
+        lines.append(
+            f"costs: not measured; estimated from the model's dimensions and the device table's {entry}{guess}"
+        )
+        return problem, lines
+    if budget.origin is BudgetOrigin.MEASURED and shape.vision:
+        lines[0] += f"; a patch counts as {problem.cost.tokens_per_patch:.2f} tokens"
+    if given and memory and (safe := builder.measured_budget(profile, memory)) is not None and given > safe:
+        lines.append(f"warning: by measured memory only {safe} tokens a rank are safe, so memory may run out")
+    return problem, [*lines, *profiles.describe_profile(config, profile)]
+
+
+def _parallelism(config: DHPConfig, communicators: Communicators, model: HostModel) -> Parallelism:
+    ddp = model.ddp_config
+    return Parallelism(
+        pools=sorted(set(communicators.gather(tuple(communicators.pool.node_of)))),
+        pipeline_stages=model.config.pipeline_model_parallel_size,
+        virtual_stages=model.config.virtual_pipeline_model_parallel_size,
+        micro_batches_per_wave=model.config.microbatch_group_size_per_vp_stage,
+        sequence_parallel=model.config.sequence_parallel,
+        overlaps_data_parallel=ddp is not None and bool(ddp.overlap_grad_reduce or ddp.overlap_param_gather),
+        max_a2a=(model.config.hierarchical_context_parallel_sizes or [None])[0],
+        fixed_a2a=config.a2a_size,
+        static_degree=config.static_degree,
+    )
+
+
+def _budget_for_longest(problem: Problem, data: TrainingData) -> builder.TokenBudget:
+    """The budget on a CPU, where memory sets none."""
+    sizes = [tuple(each.size) for each in data.largest_samples(problem, builder.degree_of_longest(problem))]
+    if not sizes and data.longest_sample is None:
+        raise DHPError("on a CPU, data of unknown sizes gives no token budget: give --dhp-max-tokens-per-rank.")
+    return builder.budget_for_longest(problem, sizes or [(data.longest_sample or 0,)])
+
+
+def _open_sources(data: TrainingData, planner: StepPlanner) -> None:
+    problem = planner.problem
+    for size, name in data.largest_samples(problem, problem.static_degree or problem.degrees()[-1]):
+        check_fit(problem, [size], planner.solver, [name])
+    for source in data.sources.values():
+        source.open(planner)
+
+
+def _end_job(communicators: Communicators, lines: list[str]) -> NoReturn:
+    say(*lines)
+    communicators.close()
+    communicators.gather(None)  # no rank leaves while another still talks
+    dist.destroy_process_group()
+    raise SystemExit(0)

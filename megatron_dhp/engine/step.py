@@ -1,0 +1,119 @@
+"""One step, from top to bottom: fetch its plan and micro-batches, agree on them, and run the host's schedule."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from megatron_dhp.batch.packing import MicroBatch
+from megatron_dhp.batch.steps import Step, StepSource
+from megatron_dhp.engine.communicators import Communicators
+from megatron_dhp.engine.model import ForwardStep
+from megatron_dhp.engine.step_log import StepLog, StepRecord
+from megatron_dhp.errors import DHPError
+from megatron_dhp.mcore.device_batch import DeviceBatch
+from megatron_dhp.mcore.patching import Patches
+from megatron_dhp.planner import Problem
+from megatron_dhp.runtime.device import synchronize
+from megatron_dhp.runtime.groups import RankPool
+from megatron_dhp.runtime.kernels import BlockKernel
+
+Reports = list[dict[str, Tensor]]  # what the loss function reported for each micro-batch, on the last stage
+Schedule = Callable[..., Reports]  # one of Megatron's forward-backward functions
+_MICROSECONDS = 1_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Engine:
+    """Runs the steps of one model. `start_engine` builds it."""
+
+    communicators: Communicators
+    problem: Problem
+    kernel: BlockKernel
+    sources: Mapping[str, StepSource]  # by split, and open
+    log: StepLog
+    patches: Patches  # what the model needs changed in Megatron
+
+    def run_step(
+        self, schedule: Schedule, split: str, start: int, count: int, **call: Any
+    ) -> tuple[Reports, StepRecord]:
+        """Runs `count` samples of a split's stream through `schedule`, whose keyword arguments `call` holds."""
+        began = time.perf_counter()
+        step, plan_wait, data_wait = self._fetch(self.sources[split], start, count)
+        batches = step.micro_batches
+        if step.broken:
+            self.log.masked(step.broken.values())
+            batches = tuple(batch.without_loss_on(step.broken) for batch in batches)
+        scheduled = time.perf_counter()
+        reports = run_micro_batches(schedule, batches, self.communicators.pool, self.kernel, **call)
+        synchronize(self.communicators.device)
+        return reports, StepRecord(step, began, plan_wait, data_wait, time.perf_counter() - scheduled)
+
+    def _fetch(self, source: StepSource, start: int, count: int) -> tuple[Step, float, float]:
+        """The step, with the broken samples that any rank found, and the longest waits for its plan and its data.
+
+        It takes one small reduction, unless some rank has something to tell.
+        """
+        job, asked = self.communicators, time.monotonic()
+        try:
+            step = source.step(start, count)
+        except Exception as error:
+            job.largest([1, 0, 0, 0, 0])
+            job.raise_first_failure(error)
+            raise
+        digest = int(step.digest[:15], 16)
+        plan_wait = round(max(0.0, step.planned_at - asked) * _MICROSECONDS)
+        data_wait = round((time.monotonic() - asked) * _MICROSECONDS) - plan_wait
+        news, highest, minus_lowest, plan_wait, data_wait = job.largest(
+            [len(step.broken), digest, -digest, plan_wait, data_wait]
+        )
+        if news:
+            job.raise_first_failure(None)
+            step = replace(step, broken={n: why for found in job.gather(step.broken) for n, why in found.items()})
+        if highest != -minus_lowest:
+            digests = job.gather(step.digest)
+            other = next(rank for rank, each in enumerate(digests) if each != digests[0])
+            raise DHPError(
+                f"ranks 0 and {other} made different plans for this step (digests {digests[0]} and {digests[other]}). "
+                "Give every node the same data files, flags and version of megatron-dhp."
+            )
+        return step, plan_wait / _MICROSECONDS, data_wait / _MICROSECONDS
+
+
+def run_micro_batches(
+    schedule: Schedule, batches: Sequence[MicroBatch], pool: RankPool, kernel: BlockKernel, **call: Any
+) -> Reports:
+    """Calls `schedule` with these micro-batches, and their count, in place of the host's."""
+    chunks = len(call["model"]) if isinstance(call["model"], list) else 1
+    on_device = partial(DeviceBatch, pool=pool, kernel=kernel)
+    iterators = [map(on_device, batches) for _ in range(chunks)]
+    planned = {
+        "forward_step_func": partial(_forward_step, call["forward_step_func"]),
+        "data_iterator": iterators if chunks > 1 else iterators[0],
+        "num_microbatches": len(batches),
+    }
+    return schedule(**call | planned)
+
+
+def _forward_step(
+    forward_step: ForwardStep, batches: Iterator[DeviceBatch], *args: object, **kwargs: object
+) -> tuple[Tensor, Callable[..., Any] | None]:
+    # Drawn here, since a host's forward step leaves its iterator alone on some stages and TP ranks.
+    batch = next(batches)
+    with batch.running():
+        output, loss_function = forward_step(iter([batch.by_key]), *args, **kwargs)
+    return output, None if loss_function is None else partial(_loss, batch, loss_function)
+
+
+def _loss(batch: DeviceBatch, loss_function: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+    with batch.running():
+        result = loss_function(*args, **kwargs)
+    if not kwargs.get("non_loss_data") and len(result) != 3:
+        raise DHPError(
+            f"the loss function returned {len(result)} values, so a token's weight would depend on the plan. Return "
+            "three: the loss summed over this rank's tokens, their count, and {name: tensor([sum, count])}."
+        )
+    return result

@@ -1,0 +1,83 @@
+"""A micro-batch on the device, as a forward step gets it."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from megatron.core import parallel_state
+from torch import Tensor
+
+from megatron_dhp.batch.packing import MicroBatch
+from megatron_dhp.mcore.attention import planned_pack
+from megatron_dhp.mcore.patching import temporarily
+from megatron_dhp.runtime.device import upload
+from megatron_dhp.runtime.groups import RankPool
+from megatron_dhp.runtime.kernels import BlockKernel
+
+_running: ContextVar["DeviceBatch | None"] = ContextVar("running", default=None)
+
+
+class DeviceBatch:
+    """Each column is [1, rows], or [axes, rows]. The pixels are still on the host.
+
+    A script's forward step gets `by_key`, and what it changes there holds for the columns here too.
+    """
+
+    def __init__(self, batch: MicroBatch, pool: RankPool, kernel: BlockKernel) -> None:
+        columns = {**batch.columns, "padding_mask": batch.sample_of_row < 0}
+        tensors = {name: upload(column.reshape(-1, batch.layout.rows), pool.device) for name, column in columns.items()}
+        self.group = pool.view(batch.ranks, batch.a2a)
+        self.pack = planned_pack(batch.layout, self.group, kernel)
+        self.pack.padding = tensors["padding_mask"][0]
+        self.route, self.pixels, self.frames = batch.route, batch.pixels, batch.frames
+        self.rows, self.uses_all_parameters = batch.layout.rows, batch.uses_all_parameters
+        self.by_key: dict[str, Any] = dict(
+            tensors, packed_seq_params=self.pack, route=self.route, pixels=self.pixels, frames=self.frames
+        )
+
+    @property
+    def tokens(self) -> Tensor:
+        return self.by_key["tokens"]
+
+    @property
+    def labels(self) -> Tensor:
+        return self.by_key["labels"]
+
+    @property
+    def loss_mask(self) -> Tensor:
+        return self.by_key["loss_mask"]
+
+    @property
+    def position_ids(self) -> Tensor:
+        return self.by_key["position_ids"]
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Makes this the `running_batch`, and has Megatron's context-parallel getters answer with its group.
+
+        It sets what the getters read, so it reaches those that users' code imported by name too.
+        """
+        token = _running.set(self)
+        try:
+            with temporarily(
+                parallel_state,
+                _CONTEXT_PARALLEL_GROUP=self.group,
+                _CONTEXT_PARALLEL_GLOBAL_RANKS=list(self.group.global_ranks),
+                _HIERARCHICAL_CONTEXT_PARALLEL_GROUPS=self.group.levels(),
+            ):
+                yield
+        finally:
+            _running.reset(token)
+
+
+def running_batch() -> DeviceBatch | None:
+    """The micro-batch whose forward step or loss function has called this, for hooks that are not handed it."""
+    return _running.get()
+
+
+def require_batch() -> DeviceBatch:
+    """The running batch, for forward steps that only DHP's schedule calls."""
+    if (batch := _running.get()) is None:
+        raise RuntimeError("this forward step was called outside a planned step")
+    return batch
