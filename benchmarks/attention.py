@@ -17,11 +17,12 @@ from datetime import timedelta
 import numpy as np
 import torch
 import torch.distributed as dist
+from megatron_dhp.config.kernels import KERNEL_NAMES
 from torch import Tensor
 
 from megatron_dhp.runtime.device import synchronize
 from megatron_dhp.runtime.groups import RankPool
-from megatron_dhp.runtime.kernels import KERNEL_NAMES, select_kernel
+from megatron_dhp.runtime.kernels import select_kernel
 from megatron_dhp.tools.verify.checks import from_all_ranks
 from megatron_dhp.tools.verify.run import join_job
 from megatron_dhp.tools.verify.speed import Attend, Heads, ours, torch_unsplit

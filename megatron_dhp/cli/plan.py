@@ -8,11 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from megatron_dhp.errors import DHPError
-from megatron_dhp.files import atomic_write, load_json
+from megatron_dhp.files import check_output, is_stream, json_kind, load_json, write_output
 from megatron_dhp.planner import SOLVERS, Problem, bound_seconds, check_fit, solve, step_seconds
 from megatron_dhp.planner.sizes import SizeTable
+from megatron_dhp.planner.solvers import check_step
 
 FORMAT_VERSION = 1
+_PLAN_FILE = json_kind("a plan file", lambda document: document.keys() == {"version", "solver", "steps"})
 
 
 def main(argv: Sequence[str]) -> int:
@@ -25,6 +27,8 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--output", "-o", metavar="PLANS.json", help="where the plans go (default: standard output)")
     parser.add_argument("--solver", choices=SOLVERS, default="default")
     arguments = parser.parse_args(argv)
+    if arguments.output is not None:
+        check_output(arguments.output, _PLAN_FILE, [arguments.problem])
 
     problem, steps = _read_problem(arguments.problem, arguments.solver)
     solve(problem, steps[0][:1], arguments.solver)  # loads the solver, outside the timing
@@ -33,8 +37,10 @@ def main(argv: Sequence[str]) -> int:
     if arguments.output is None:
         print(text)
         return 0
-    with atomic_write(arguments.output) as stream:
+    with write_output(arguments.output, _PLAN_FILE, inputs=[arguments.problem]) as stream:
         stream.write(text + "\n")
+    if is_stream(arguments.output):  # it may be standard output
+        return 0
     seconds, bound, solve_ms = (
         np.array([entry[key] for entry in entries]).mean() for key in ("predicted_seconds", "bound_seconds", "solve_ms")
     )
@@ -56,6 +62,7 @@ def _read_problem(path: str, solver: str) -> tuple[Problem, list[SizeTable]]:
             place = f"{path}: step {number}"
             steps.append(SizeTable.checked(sizes))
             check_fit(problem, steps[-1], solver, budget_name="max_tokens_per_rank")
+            check_step(problem, steps[-1])
     except DHPError as error:
         raise DHPError(f"{place}: {error}") from None
     return problem, steps

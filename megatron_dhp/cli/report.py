@@ -2,14 +2,17 @@
 
 import argparse
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import numpy as np
 
+from megatron_dhp.files import is_stream
+from megatron_dhp.pictures import NEEDS_MATPLOTLIB, can_draw
 from megatron_dhp.planner import SizeTable, step_seconds
 from megatron_dhp.planner.timing import idle_share
-from megatron_dhp.tools import pictures
 from megatron_dhp.tools.peers import run_static
-from megatron_dhp.tools.report import LoggedRun, read_run
+from megatron_dhp.tools.report import LoggedRun, find_log, read_run
+from megatron_dhp.tools.step_picture import STEP_PICTURE, draw_step
 
 
 def main(argv: Sequence[str]) -> int:
@@ -21,10 +24,13 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--step", type=int, metavar="N", help="the step to draw (default: the last)")
     parser.add_argument("--output", "-o", metavar="PICTURE", help="PNG, SVG or PDF (default: report.png by the log)")
     arguments = parser.parse_args(argv)
-    if arguments.output:
-        pictures.check_picture_path(arguments.output)
+    log = find_log(arguments.run)
+    beside_log = (Path() if is_stream(log) else log.parent) / "report.png"
+    picture = arguments.output or (beside_log if can_draw() else None)
+    if picture:
+        STEP_PICTURE.check(picture, [log])
 
-    run = read_run(arguments.run, arguments.step)
+    run = read_run(log, arguments.step)
     problem, sizes, number = run.problem, run.sizes[run.shown], run.steps[run.shown]
     lengths = SizeTable.joined(run.sizes)
     # A resumed run may have had other ranks or another budget, so only what fits now constrains the static layout.
@@ -37,15 +43,14 @@ def main(argv: Sequence[str]) -> int:
         f"static layout ({static.layout()}) {static.step_seconds:.3g} s and "
         f"{static.idle_share:.1%} idle"
     )
-    if not pictures.can_draw():
-        print(f"no picture: {pictures.NEEDS_MATPLOTLIB}")
+    if not picture:
+        print(f"no picture: {NEEDS_MATPLOTLIB}")
         return 0
-    output = arguments.output or run.path.with_name("report.png")
     plans = {f"Best static layout: {static.layout()}": static.plans[0], "This run's plan": run.plan}
     title = f"Step {number} of {run.path}, measured at {run.times['schedule_seconds'][run.shown]:.3g} s"
     history = list(zip(run.steps, run.times["schedule_seconds"], run.times["predicted_seconds"], strict=True))
-    pictures.draw(output, title, problem, sizes, plans, lengths, history)
-    print(f"picture: {output}")
+    draw_step(picture, title, problem, sizes, plans, lengths, history)
+    print(f"picture: {picture}")
     return 0
 
 

@@ -7,13 +7,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from megatron_dhp.pictures import NEEDS_MATPLOTLIB, can_draw
 from megatron_dhp.planner import SizeTable, bound_seconds, step_seconds
 from megatron_dhp.planner.builder import BudgetOrigin
-from megatron_dhp.tools import peers, pictures
+from megatron_dhp.tools import peers
 from megatron_dhp.tools.peers import Contender
 from megatron_dhp.tools.simulate.scenario import Scenario, add_scenario_arguments, count, load_scenario
+from megatron_dhp.tools.step_picture import STEP_PICTURE, draw_step
 
 FORMAT_VERSION = 1
+_USUAL_PICTURE = "dhp-simulation.png"
 _WORTHWHILE = 1.01  # a smaller predicted gain is within the cost model's error
 _CAPTIONS = {
     "default": "DHP",
@@ -27,8 +30,9 @@ _CAPTIONS = {
 
 def main(argv: Sequence[str]) -> int:
     arguments = _parser().parse_args(argv)
-    if arguments.output:
-        pictures.check_picture_path(arguments.output)
+    picture = arguments.output or (_USUAL_PICTURE if can_draw() and not arguments.json else None)
+    if picture:
+        STEP_PICTURE.check(picture, arguments.data)
     scenario = load_scenario(arguments)
     problem, steps = scenario.problem, scenario.draw_steps(arguments.steps, arguments.seed % 2**64)
     if not arguments.json:
@@ -52,7 +56,6 @@ def main(argv: Sequence[str]) -> int:
                 notes.append(f"{_CAPTIONS[name]} is left out: none of its settings holds these steps on this pool")
             else:
                 results[name] = result
-    picture = arguments.output or ("dhp-simulation.png" if pictures.can_draw() and not arguments.json else None)
     bound = float(np.mean([bound_seconds(problem, sizes) for sizes in steps]))
     tokens = float(np.mean([sizes.total().tokens for sizes in steps]))
     if not arguments.json:
@@ -63,7 +66,7 @@ def main(argv: Sequence[str]) -> int:
     if arguments.json:
         print(json.dumps(_document(scenario, results, bound, tokens, notes)))
     else:
-        print(f"\npicture: {picture}" if picture else f"\nno picture: {pictures.NEEDS_MATPLOTLIB}")
+        print(f"\npicture: {picture}" if picture else f"\nno picture: {NEEDS_MATPLOTLIB}")
     return 0
 
 
@@ -74,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--steps", type=count, default=8, metavar="N", help="steps to draw from the data (default: 8)")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="of that draw (default: 0)")
-    parser.add_argument("--output", "-o", metavar="PICTURE", help="PNG, SVG or PDF (default: dhp-simulation.png)")
+    parser.add_argument("--output", "-o", metavar="PICTURE", help=f"PNG, SVG or PDF (default: {_USUAL_PICTURE})")
     parser.add_argument("--json", action="store_true", help="print JSON, and draw only if --output is given")
     parser.add_argument("--skip-megatron", action="store_true", help="leave out Megatron's schedulers, which are slow")
     add_scenario_arguments(parser)
@@ -175,4 +178,4 @@ def _draw(path: str, scenario: Scenario, steps: list[SizeTable], results: dict[s
     for name, result in shown.items():
         layout = f": {result.layout()}" if result.setting else ""
         plans[_CAPTIONS[name][0].upper() + _CAPTIONS[name][1:] + layout] = result.plans[step]
-    pictures.draw(path, f"One simulated step: {_setup(scenario)}", problem, steps[step], plans, scenario.sizes)
+    draw_step(path, f"One simulated step: {_setup(scenario)}", problem, steps[step], plans, scenario.sizes)

@@ -4,8 +4,8 @@ import argparse
 import math
 from collections.abc import Sequence
 
+from megatron_dhp.config.kernels import KERNEL_NAMES
 from megatron_dhp.errors import DHPError
-from megatron_dhp.runtime.kernels import KERNEL_NAMES
 
 
 def main(argv: Sequence[str]) -> int:

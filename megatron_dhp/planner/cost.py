@@ -2,54 +2,54 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated
 
 from typing_extensions import Self
 
+from megatron_dhp.config.values import Amount, Between, Positive, check_fields, convert
 from megatron_dhp.errors import DHPError
-from megatron_dhp.planner.checks import fields_from_json, finite_number
 from megatron_dhp.planner.devices import DEVICES
 from megatron_dhp.planner.memory import tokens_per_patch
 from megatron_dhp.planner.shapes import ModelShape, VisionShape
 
+_Share = Annotated[float, Between(0, 1)]
+_Charge = Annotated[float, Between(0, 1e6)]  # times a count, it stays inside 64-bit integers
+
 
 @dataclass(frozen=True, kw_only=True)
 class CostModel:
-    """Forward plus backward through the whole model, all pipeline stages, for one rank of the pool (a TP group).
+    """What work costs: forward plus backward through the whole model, for one rank of the pool (a TP group).
 
     `timing.shape_seconds` is the formula. It is linear in every `seconds_per_*` field but for the ring's overlap.
     """
 
-    seconds_per_micro_batch: float
-    seconds_per_token: float
-    seconds_per_token_squared: float  # causal attention, times a sample's padded length squared
-    seconds_per_hop: float  # latency of one ring step, or of the all-to-all, summed over layers and passes
-    ring_bytes_per_token: float  # for each ring step, and each token that a rank holds
-    a2a_bytes_per_token: float
-    bytes_per_second_within_node: float
-    bytes_per_second_between_nodes: float
-    seconds_per_vision_token: float = 0.0  # on top of seconds_per_token; for sizes that come without patches
-    seconds_per_patch: float = 0.0
-    seconds_per_sample: float = 0.0  # paid in full by every rank of the sample's group
-    seconds_per_step: float = 0.0  # no plan changes it: gradient reduction, for one
-    ring_overlap: float = 1.0  # the share of attention's time that can hide a ring transfer
-    patches_per_frame: float = 0.0  # a typical frame, which one rank encodes whole; 0 shares patches evenly
-    tokens_per_patch: float = 0.0  # the memory of a patch of encoder input, in language tokens
+    seconds_per_micro_batch: Amount
+    seconds_per_token: Amount
+    seconds_per_token_squared: Amount  # causal attention, times a sample's padded length squared
+    seconds_per_hop: Amount  # latency of one ring step, or of the all-to-all, summed over layers and passes
+    ring_bytes_per_token: Amount  # for each ring step, and each token that a rank holds
+    a2a_bytes_per_token: Amount
+    bytes_per_second_within_node: Positive
+    bytes_per_second_between_nodes: Positive
+    seconds_per_vision_token: Amount = 0.0  # on top of seconds_per_token; for sizes that come without patches
+    seconds_per_patch: Amount = 0.0
+    seconds_per_sample: Amount = 0.0  # paid in full by every rank of the sample's group
+    seconds_per_step: Amount = 0.0  # no plan changes it: gradient reduction, for one
+    ring_overlap: _Share = 1.0  # the share of attention's time that can hide a ring transfer
+    patches_per_frame: Amount = 0.0  # a typical frame, which one rank encodes whole; 0 shares patches evenly
+    tokens_per_patch: _Charge = 0.0  # the memory of a patch of encoder input, in language tokens
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            is_rate = field.name.startswith("bytes_per_second")
-            value = finite_number(f"cost.{field.name}", getattr(self, field.name), positive=is_rate)
-            object.__setattr__(self, field.name, value)
-        if self.ring_overlap > 1:
-            raise DHPError(f"cost.ring_overlap is {self.ring_overlap}; give a share from 0 to 1")
+        check_fields(self)
+        if 0 < self.patches_per_frame < 1:
+            raise DHPError(f"patches_per_frame is {self.patches_per_frame}: give 1 or more, or 0 for no frames")
 
     def to_json(self) -> dict[str, float]:
         return dataclasses.asdict(self)
 
     @classmethod
-    def from_json(cls, document: Any) -> Self:
-        return cls(**fields_from_json(cls, "cost", document))
+    def from_json(cls, document: object) -> Self:
+        return convert(cls, document, "cost")
 
 
 def estimate_cost(shape: ModelShape, device: str) -> CostModel:

@@ -10,6 +10,7 @@ from typing import Any
 
 from typing_extensions import Self
 
+from megatron_dhp.config.values import Count, Whole, brief, convert
 from megatron_dhp.errors import DHPError
 
 
@@ -17,11 +18,12 @@ from megatron_dhp.errors import DHPError
 class Group:
     """Ranks that share a pack. Consecutive sets of `a2a` ranks exchange heads, and a ring runs across the sets."""
 
-    ranks: tuple[int, ...]
-    samples: tuple[int, ...]  # places in the step's global batch, in the order of the pack
-    a2a: int = 1
+    ranks: tuple[Whole, ...]
+    samples: tuple[Whole, ...]  # places in the step's global batch, in the order of the pack
+    a2a: Count = 1
 
     def __post_init__(self) -> None:
+        # A step builds thousands of groups, so they skip the converter.
         object.__setattr__(self, "ranks", _indices("ranks", self.ranks))
         object.__setattr__(self, "samples", _indices("samples", self.samples))
         if type(self.a2a) is not int or self.a2a < 1 or len(self.ranks) % self.a2a:
@@ -39,11 +41,10 @@ class Group:
         return {"ranks": list(self.ranks), "a2a": self.a2a, "samples": list(self.samples)}
 
     @classmethod
-    def from_json(cls, document: Any) -> Self:
-        """Keys that it does not know are ignored: a run's log adds its own."""
-        if not isinstance(document, Mapping) or "ranks" not in document or "samples" not in document:
-            raise DHPError(f'a group is {document!r}; give an object with "ranks" and "samples"')
-        return cls(document["ranks"], document["samples"], document.get("a2a", 1))
+    def from_json(cls, document: object) -> Self:
+        """Reads `to_json`'s form. Other keys are ignored: a run's log adds its own."""
+        fields = convert(dict[str, object], document, "a group")
+        return convert(cls, {key: fields[key] for key in ("ranks", "samples", "a2a") if key in fields}, "a group")
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,12 +79,11 @@ class Plan:
         return [[group.to_json() for group in groups] for groups in self.micro_batches]
 
     @classmethod
-    def from_json(cls, document: Any) -> Self:
+    def from_json(cls, document: object) -> Self:
         """Takes the list of micro-batches, or a step that has it under "micro_batches"."""
         batches = document.get("micro_batches") if isinstance(document, Mapping) else document
-        if not isinstance(batches, list) or not all(isinstance(groups, list) for groups in batches):
-            raise DHPError('"micro_batches" must be a list, with a list of groups for each micro-batch')
-        return cls(tuple(tuple(Group.from_json(group) for group in groups) for groups in batches))
+        listed = convert(list[list[dict[str, object]]], batches, "micro_batches")
+        return cls(tuple(tuple(map(Group.from_json, groups)) for groups in listed))
 
 
 def _indices(name: str, values: Iterable[int]) -> tuple[int, ...]:
@@ -92,7 +92,7 @@ def _indices(name: str, values: Iterable[int]) -> tuple[int, ...]:
     except TypeError:
         indices = ()
     if not indices or min(indices) < 0 or len(set(indices)) != len(indices):
-        raise DHPError(f"a group's {name} are {values!r}; give one or more different whole numbers, from 0 up")
+        raise DHPError(f"a group's {name} are {brief(values)}; give one or more different whole numbers, from 0 up")
     return indices
 
 

@@ -1,67 +1,59 @@
 """Everything about a run that a plan depends on, apart from the step's samples."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from typing_extensions import Self
 
+from megatron_dhp.config.values import Between, Count, Switch, Whole, brief, check_fields, convert
 from megatron_dhp.errors import DHPError
-from megatron_dhp.planner.checks import fields_from_json, whole_number
 from megatron_dhp.planner.cost import CostModel
 from megatron_dhp.planner.memory import rank_load, sample_loads
 from megatron_dhp.planner.sizes import SizeTable
 
 FORMAT_VERSION = 1
-LARGEST_POOL = 65536
+# The limits lie well above any cluster, and keep the planner's own time and memory in bounds.
+MOST_RANKS, _MOST_RANKS_IN_A_NODE, _MOST_CHUNKS = 65536, 1024, 1024
+MOST_PASSES = 2**26  # in a step: micro-batches x model chunks x ranks
 
-_COUNTS = (
-    "ranks",
-    "max_tokens_per_rank",
-    "kv_heads",
-    "pipeline_stages",
-    "virtual_stages",
-    "micro_batch_multiple",
-    "pack_multiple",
-)
-_OPTIONAL_COUNTS = ("max_a2a", "fixed_a2a", "static_degree")
+_Ranks = Annotated[int, Between(1, MOST_RANKS)]
+_Small = Annotated[int, Between(1, 1024)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
     """A pool of ranks, the rules that its groups must keep, and what their work costs."""
 
-    ranks: int  # the DP x CP pool of one pipeline stage
-    max_tokens_per_rank: int  # in one micro-batch, with padding and the charge for patches
-    kv_heads: int  # of one TP rank
+    ranks: _Ranks  # the DP x CP pool of one pipeline stage
+    max_tokens_per_rank: Count  # in one micro-batch, with padding and the charge for patches
+    kv_heads: _Small  # of one TP rank
     cost: CostModel
-    node_of: tuple[int, ...] = ()  # the node of each rank; left out, they share one
-    pipeline_stages: int = 1
-    virtual_stages: int = 1  # model chunks on each stage
-    micro_batch_multiple: int = 1
-    lock_step: bool = False  # all ranks meet in collectives in every micro-batch, as under expert parallelism
-    sync_ends: bool = False  # all ranks run the first and the last micro-batch
-    pack_multiple: int = 1  # a rank's rows are padded to it
-    max_a2a: int | None = None
-    fixed_a2a: int | None = None  # the a2a size of every group of more than one rank
-    static_degree: int | None = None  # for the static solver; None takes the best that fits
+    node_of: tuple[Whole, ...] = ()  # the node of each rank; left out, they share one
+    pipeline_stages: _Small = 1
+    virtual_stages: _Small = 1  # model chunks on each stage
+    micro_batch_multiple: _Small = 1
+    lock_step: Switch = False  # all ranks meet in collectives in every micro-batch, as under expert parallelism
+    sync_ends: Switch = False  # all ranks run the first and the last micro-batch
+    pack_multiple: Count = 1  # a rank's rows are padded to it
+    max_a2a: Count | None = None
+    fixed_a2a: Count | None = None  # the a2a size of every group of more than one rank
+    static_degree: Count | None = None  # for the static solver; None takes the best that fits
 
     def __post_init__(self) -> None:
-        for name in _COUNTS + _OPTIONAL_COUNTS:
-            if name in _COUNTS or getattr(self, name) is not None:
-                object.__setattr__(self, name, whole_number(name, getattr(self, name)))
-        for name in ("lock_step", "sync_ends"):
-            if not isinstance(getattr(self, name), bool):
-                raise DHPError(f"{name} is {getattr(self, name)!r}; give true or false")
-        check_pool(self.ranks)
-        if not isinstance(self.node_of, Iterable) or isinstance(self.node_of, str):
-            raise DHPError(f"node_of is {self.node_of!r}; give a list with the node of each rank")
-        nodes = tuple(whole_number("an entry of node_of", node, least=0) for node in self.node_of)
-        if nodes and len(nodes) != self.ranks:
-            raise DHPError(f"node_of has {len(nodes)} entries; give one for each of the {self.ranks} ranks")
-        object.__setattr__(self, "node_of", nodes or (0,) * self.ranks)
+        check_fields(self)
+        object.__setattr__(self, "node_of", self.node_of or (0,) * self.ranks)
+        if len(self.node_of) != self.ranks:
+            raise DHPError(f"node_of has {len(self.node_of)} entries; give one for each of the {self.ranks} ranks")
+        if _MOST_RANKS_IN_A_NODE < (most := max(Counter(self.node_of).values())) < self.ranks:
+            raise DHPError(f"a node has {most} ranks, over the limit of {_MOST_RANKS_IN_A_NODE}; name the real nodes")
+        if self.chunks > _MOST_CHUNKS:
+            raise DHPError(
+                f"pipeline_stages x virtual_stages is {self.chunks}, over the limit of {_MOST_CHUNKS}; lower one of them"
+            )
         if self.pack_multiple > self.max_tokens_per_rank:
             raise DHPError(
                 f"max_tokens_per_rank is {self.max_tokens_per_rank}, but packs are padded to a multiple of "
@@ -91,6 +83,11 @@ class Problem:
                 raise DHPError(
                     f"the static degree {degree} is not a multiple of the a2a size {a2a}; change one of them"
                 )
+
+    @property
+    def chunks(self) -> int:
+        """The parts of the model that a micro-batch passes through, one after another."""
+        return self.pipeline_stages * self.virtual_stages if self.pipeline_stages > 1 else 1
 
     def a2a_sizes(self, degree: int) -> list[int]:
         """The a2a sizes that a group of `degree` ranks may have; none if there may be no such group."""
@@ -142,29 +139,15 @@ class Problem:
         return {"version": FORMAT_VERSION, **dataclasses.asdict(self), "node_of": list(self.node_of)}
 
     @classmethod
-    def from_json(cls, document: Any) -> Self:
+    def from_json(cls, document: object) -> Self:
         """Reads `to_json`'s form. `ranks_per_node` may stand for `node_of`, and the version may be left out."""
-        if not isinstance(document, Mapping):
-            raise DHPError(f"the problem must be an object of keys and values, not {type(document).__name__}")
-        rest = dict(document)
-        if (version := rest.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
-            raise DHPError(f"the problem has version {version!r}, and this release reads 1; upgrade megatron-dhp")
-        per_node = rest.pop("ranks_per_node", None)
-        fields = fields_from_json(cls, "the problem", rest)
-        if per_node is not None:
-            if "node_of" in fields:
-                raise DHPError("the problem has both ranks_per_node and node_of; keep one")
-            fields["node_of"] = even_nodes(fields["ranks"], per_node)
-        return cls(**{**fields, "cost": CostModel.from_json(fields["cost"])})
-
-
-def even_nodes(ranks: int, ranks_per_node: int) -> tuple[int, ...]:
-    """`node_of` for nodes that are filled one after another."""
-    ranks, ranks_per_node = whole_number("ranks", ranks), whole_number("ranks_per_node", ranks_per_node)
-    check_pool(ranks)
-    return tuple(rank // ranks_per_node for rank in range(ranks))
-
-
-def check_pool(ranks: int) -> None:
-    if ranks > LARGEST_POOL:
-        raise DHPError(f"ranks is {ranks}; the planner takes pools of up to {LARGEST_POOL}")
+        fields = convert(dict[str, object], document, "the problem")
+        if (version := fields.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
+            raise DHPError(f"the problem has version {brief(version)}, and this release reads 1; upgrade megatron-dhp")
+        per_node = convert(Count | None, fields.pop("ranks_per_node", None), "ranks_per_node")
+        if per_node and "node_of" in fields:
+            raise DHPError("the problem has both ranks_per_node and node_of; keep one")
+        problem = convert(cls, fields, "the problem")
+        if per_node is None:
+            return problem
+        return dataclasses.replace(problem, node_of=tuple(rank // per_node for rank in range(problem.ranks)))

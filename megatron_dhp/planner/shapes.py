@@ -2,24 +2,23 @@
 
 from dataclasses import dataclass
 
-from megatron_dhp.planner.checks import whole_number
+from megatron_dhp.config.values import Count, Switch, Whole, check_fields
 
 
 @dataclass(frozen=True, kw_only=True)
 class VisionShape:
     """The dimensions of a vision encoder, and how it is trained."""
 
-    layers: int
-    hidden: int
-    ffn_hidden: int
-    patch_width: int  # values in a row of encoder input
-    patches_per_frame: int  # typical; the encoder attends within a frame
-    trainable: bool = True
-    recompute: bool = False
+    layers: Count
+    hidden: Count
+    ffn_hidden: Count
+    patch_width: Count  # values in a row of encoder input
+    patches_per_frame: Count  # typical; the encoder attends within a frame
+    trainable: Switch = True
+    recompute: Switch = False
 
     def __post_init__(self) -> None:
-        for name in ("layers", "hidden", "ffn_hidden", "patch_width", "patches_per_frame"):
-            whole_number(f"the vision encoder's {name}", getattr(self, name))
+        check_fields(self)
 
     @property
     def weights(self) -> int:
@@ -30,25 +29,24 @@ class VisionShape:
 class ModelShape:
     """The dimensions of the whole model, before tensor or pipeline parallelism cuts it."""
 
-    layers: int
-    hidden: int
-    ffn_hidden: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    vocab: int
-    bytes_per_value: int = 2
-    gated_mlp: bool = True
-    moe_top_k: int = 0  # experts that a token visits; 0 for a dense model
-    moe_ffn_hidden: int = 0  # an expert's width; 0 means ffn_hidden
-    tensor_parallel: int = 1
-    recompute: bool = False  # of whole layers
-    trainable: bool = True  # the language model's weights
+    layers: Count
+    hidden: Count
+    ffn_hidden: Count
+    heads: Count
+    kv_heads: Count
+    head_dim: Count
+    vocab: Count
+    bytes_per_value: Count = 2
+    gated_mlp: Switch = True
+    moe_top_k: Whole = 0  # experts that a token visits; 0 for a dense model
+    moe_ffn_hidden: Whole = 0  # an expert's width; 0 means ffn_hidden
+    tensor_parallel: Count = 1
+    recompute: Switch = False  # of whole layers
+    trainable: Switch = True  # the language model's weights
     vision: VisionShape | None = None
 
     def __post_init__(self) -> None:
-        for name in ("layers", "hidden", "ffn_hidden", "heads", "kv_heads", "head_dim", "vocab", "tensor_parallel"):
-            whole_number(f"the model's {name}", getattr(self, name))
+        check_fields(self)
 
     @property
     def active_ffn_hidden(self) -> int:

@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeAlias, overload
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from megatron_dhp.config.values import LARGEST_COUNT
 from megatron_dhp.errors import DHPError
-from megatron_dhp.planner.checks import LARGEST_COUNT
 
 
 class SampleSize(NamedTuple):

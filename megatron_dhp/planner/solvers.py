@@ -1,16 +1,19 @@
 """The one way in to every solver: sizes are checked before it runs, and its plan after."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from megatron_dhp.errors import DHPError
-from megatron_dhp.planner.memory import patch_charges
+from megatron_dhp.planner.memory import patch_charges, round_up
 from megatron_dhp.planner.native import solve_default, solve_static
 from megatron_dhp.planner.paper import solve_paper
 from megatron_dhp.planner.plan import Plan
-from megatron_dhp.planner.problem import Problem
+from megatron_dhp.planner.problem import MOST_PASSES, Problem
 from megatron_dhp.planner.sizes import Sizes, SizeTable
+
+MOST_SAMPLES = 2**20  # in a step
 
 SOLVERS: Mapping[str, Callable[[Problem, SizeTable], Plan]] = {
     "default": solve_default,
@@ -25,6 +28,7 @@ def solve(problem: Problem, sizes: Sizes, solver: str = "default", names: Sequen
         raise DHPError(f"the solver {solver!r} is unknown; choose from {', '.join(SOLVERS)}")
     table = SizeTable.checked(sizes)
     check_fit(problem, table, solver, names)
+    check_step(problem, table)
     plan = SOLVERS[solver](problem, table)
     check_plan(problem, table, plan)
     return plan
@@ -55,10 +59,28 @@ def check_fit(
     )
 
 
+def check_step(problem: Problem, sizes: SizeTable) -> None:
+    """Raises for a step that is too large to plan."""
+    if len(sizes) > MOST_SAMPLES:
+        raise DHPError(f"a step has {len(sizes):,} samples, over the limit of {MOST_SAMPLES:,}; use smaller steps")
+    memory = problem.loads_alone(sizes, 1).sum(dtype=float)
+    _check_passes(problem, min(len(sizes), math.ceil(memory / problem.max_tokens_per_rank / problem.ranks)))
+
+
+def _check_passes(problem: Problem, micro_batches: int) -> None:
+    count = round_up(micro_batches, problem.micro_batch_multiple)
+    if count * problem.chunks * problem.ranks > MOST_PASSES:
+        raise DHPError(
+            f"a step of {count:,} micro-batches through {problem.chunks} model chunk(s) on {problem.ranks:,} ranks is "
+            f"over the limit of {MOST_PASSES:,} passes; use smaller steps, a larger token budget or fewer chunks"
+        )
+
+
 def check_plan(problem: Problem, sizes: Sizes, plan: Plan) -> None:
     """Raises unless the plan places every sample, inside the pool, the allowed shapes and the budget."""
     rows = list(SizeTable.checked(sizes))
     groups = plan.groups()
+    _check_passes(problem, len(plan.micro_batches))
     if odd := {sample for group in groups for sample in group.samples}.symmetric_difference(range(len(rows))):
         raise DHPError(f"the plan does not place exactly the step's {len(rows)} samples: see sample {min(odd)}")
     for degree, a2a in {(group.degree, group.a2a) for group in groups}:

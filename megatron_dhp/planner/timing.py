@@ -127,8 +127,7 @@ def _simulate(problem: Problem, sizes: Sizes, plan: Plan, spans: list[Span] | No
     count = round_up(len(plan.micro_batches), problem.micro_batch_multiple)
     batches = [*plan.micro_batches, *[()] * (count - len(plan.micro_batches))]
     seconds = [[group_seconds(problem, rows, group) for group in groups] for groups in batches]
-    stages = problem.pipeline_stages
-    chunks = stages * problem.virtual_stages if stages > 1 else 1
+    stages, chunks = problem.pipeline_stages, problem.chunks
     clocks = [[0.0] * problem.ranks for _ in range(stages)]
     arrivals = [[0.0] * problem.ranks for _ in batches]  # when a micro-batch left its latest pass, by rank
     for number, stage, backward in _pipeline_order(stages, chunks // stages, count, problem.micro_batch_multiple):

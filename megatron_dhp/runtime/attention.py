@@ -64,7 +64,7 @@ class AttentionPack:
 
 
 def _aligned(tensor: Tensor) -> Tensor:
-    """Fused kernels take strided rows and heads, such as slices of one QKV projection, if each is aligned."""
+    """The tensor as fused kernels take it: strided, such as a slice of one QKV projection, only if that is aligned."""
     steps = (tensor.storage_offset(), tensor.stride(0), tensor.stride(1))
     if tensor.stride(2) == 1 and not any(step * tensor.itemsize % _ALIGNMENT_BYTES for step in steps):
         return tensor

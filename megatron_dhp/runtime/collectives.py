@@ -26,9 +26,9 @@ _FOLDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 class _Finished(dist.Work):
-    """Our collectives are ordered on the caller's stream by the time that they return."""
+    """The handle that a collective returns. Ours are ordered on the caller's stream by then."""
 
-    def wait(self, timeout: Any = None) -> bool:
+    def wait(self, timeout: object = None) -> bool:
         return True
 
     def is_completed(self) -> bool:
@@ -56,7 +56,7 @@ def _split(tensor: Tensor, sizes: Sequence[int] | None, members: int) -> Sequenc
 
 
 def _lacking(name: str, substitute: str) -> Any:
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
         raise DHPError(f"a DHP group has no {name}; use {substitute}")
 
     return refuse
@@ -92,24 +92,31 @@ class ExchangeGroup(dist.ProcessGroup):
         self.alltoall(stacked.unbind(), parts)
         return stacked
 
-    def alltoall(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: Any = None) -> dist.Work:  # type: ignore[override]
+    def alltoall(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], opts: object = None) -> dist.Work:  # type: ignore[override]
         if not len(outputs) == len(inputs) == self.size():
             raise DHPError(f"a group of {self.size()} needs as many tensors, got {len(inputs)} in, {len(outputs)} out")
         return self._swap(dict(enumerate(inputs)), dict(enumerate(outputs)))
 
     def alltoall_base(  # type: ignore[override]
-        self, output: Tensor, input: Tensor, output_sizes: Sequence[int], input_sizes: Sequence[int], opts: Any = None
+        self,
+        output: Tensor,
+        input: Tensor,
+        output_sizes: Sequence[int],
+        input_sizes: Sequence[int],
+        opts: object = None,
     ) -> dist.Work:
         outputs = _split(output.detach(), output_sizes, self.size())
         return self.alltoall(outputs, _split(input, input_sizes, self.size()))
 
-    def allgather(self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: Any = None) -> dist.Work:  # type: ignore[override]
+    def allgather(
+        self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: object = None
+    ) -> dist.Work:  # type: ignore[override]
         for gathered, tensor in zip(outputs, inputs, strict=True):
             self.alltoall(gathered, [tensor.contiguous()] * self.size())
         return _Finished()
 
     @torch.no_grad()
-    def _allgather_base(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
+    def _allgather_base(self, output: Tensor, input: Tensor, opts: object = None) -> dist.Work:
         self._check_whole(output, input)
         dense = output.contiguous()
         self.allgather([dense.view(self.size(), input.numel()).unbind()], [input])
@@ -119,18 +126,18 @@ class ExchangeGroup(dist.ProcessGroup):
 
     @torch.no_grad()
     def reduce_scatter(  # type: ignore[override]
-        self, outputs: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]], opts: Any = None
+        self, outputs: Sequence[Tensor], inputs: Sequence[Sequence[Tensor]], opts: object = None
     ) -> dist.Work:
         for output, parts in zip(outputs, inputs, strict=True):
             output.copy_(_reduce(self._gathered(parts), opts).view(output.shape))
         return _Finished()
 
-    def _reduce_scatter_base(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
+    def _reduce_scatter_base(self, output: Tensor, input: Tensor, opts: object = None) -> dist.Work:
         self._check_whole(input, output)
         return self.reduce_scatter([output], [input.reshape(self.size(), output.numel()).unbind()], opts)
 
     @torch.no_grad()
-    def allreduce(self, tensors: Sequence[Tensor] | Tensor, opts: Any = None) -> dist.Work:  # type: ignore[override]
+    def allreduce(self, tensors: Sequence[Tensor] | Tensor, opts: object = None) -> dist.Work:  # type: ignore[override]
         for tensor in [tensors] if isinstance(tensors, Tensor) else tensors:
             flat = tensor.contiguous().view(-1)
             if flat.nbytes <= _ONE_ROUND_BYTES or self.size() <= 2:
@@ -142,7 +149,7 @@ class ExchangeGroup(dist.ProcessGroup):
             tensor.copy_(total.view(tensor.shape))
         return _Finished()
 
-    def broadcast(self, tensors: Sequence[Tensor], opts: Any) -> dist.Work:  # type: ignore[override]
+    def broadcast(self, tensors: Sequence[Tensor], opts: dist.BroadcastOptions) -> dist.Work:  # type: ignore[override]
         for tensor in tensors:
             if self.rank() == opts.rootRank:
                 self._swap(dict.fromkeys(set(range(self.size())) - {opts.rootRank}, tensor.contiguous()), {})
@@ -150,7 +157,7 @@ class ExchangeGroup(dist.ProcessGroup):
                 self._swap({}, {opts.rootRank: tensor})
         return _Finished()
 
-    def barrier(self, opts: Any = None) -> dist.Work:  # type: ignore[override]
+    def barrier(self, opts: object = None) -> dist.Work:  # type: ignore[override]
         self._gathered([torch.zeros(1, device=self.device)] * self.size()).cpu()
         return _Finished()
 

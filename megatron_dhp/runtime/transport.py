@@ -4,7 +4,7 @@ import importlib
 import os
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 import torch.distributed as dist
@@ -20,10 +20,14 @@ _CONCURRENT_PEERS = 8
 GROUP_DESCRIPTION = "MEGATRON_DHP"
 
 
+class _Message(Protocol):
+    def wait(self) -> object: ...
+
+
 class Transfer:
     """Messages in flight. It keeps their buffers alive; on an accelerator `wait` holds the stream, not the host."""
 
-    def __init__(self, works: Sequence[Any] = (), buffers: Sequence[Tensor] = ()) -> None:
+    def __init__(self, works: Sequence[_Message] = (), buffers: Sequence[Tensor] = ()) -> None:
         self._works, self._buffers = works, buffers
 
     def wait(self) -> None:
@@ -72,7 +76,7 @@ class Communicator:
         operations += [dist.P2POp(dist.irecv, tensor, peer, self.group) for peer, tensor in receives.items()]
         if not operations:
             return Transfer()
-        works: Sequence[Any]
+        works: Sequence[_Message]
         if self._batched:
             # torch_npu replaces this function, so it is looked up at each call.
             works = dist.batch_isend_irecv(operations)
@@ -91,7 +95,7 @@ def _batching_wanted() -> bool:
     return mode == "batched"
 
 
-def _options(backend: str, size: int) -> Any:
+def _options(backend: str, size: int) -> object:
     if backend == "hccl":
         return _hccl_options()
     if backend != "nccl":
@@ -103,8 +107,8 @@ def _options(backend: str, size: int) -> Any:
     return options
 
 
-def _hccl_options() -> Any:
-    """HCCL reserves twice its buffer size for each communicator: 400 MB, unless told otherwise."""
+def _hccl_options() -> object:
+    """The buffer size that the user asks for. HCCL reserves twice that for each communicator: by default 400 MB."""
     megabytes = os.environ.get("MEGATRON_DHP_HCCL_BUFFER_MB")
     if not megabytes:
         return None

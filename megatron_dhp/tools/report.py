@@ -1,17 +1,15 @@
 """Reads the log that training writes, a JSON line for each step."""
 
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from megatron_dhp.config.values import Amount, Text, Whole, brief, convert
 from megatron_dhp.errors import DHPError
-from megatron_dhp.planner import Plan, Problem, check_plan
-from megatron_dhp.planner.checks import finite_number, whole_number
-from megatron_dhp.planner.sizes import SizeTable
+from megatron_dhp.files import read_lines
+from megatron_dhp.planner import Plan, Problem, SizeTable, check_plan
 
 FORMAT_VERSION = 1
 _TIMES = ("seconds", "schedule_seconds", "predicted_seconds", "plan_wait_seconds", "data_wait_seconds")
@@ -33,20 +31,31 @@ class LoggedRun:
     solver: str
 
 
-def read_run(source: str, step: int | None = None) -> LoggedRun:
-    """Reads a log, or the steps.jsonl of a folder. Keeps the plan of `step`, or of the last."""
+def find_log(source: str) -> Path:
+    """The log that a user means by a file's or a folder's name."""
     path = Path(source).expanduser()
-    path = path / "steps.jsonl" if path.is_dir() else path
+    return path / "steps.jsonl" if path.is_dir() else path
+
+
+def read_run(path: Path, step: int | None = None) -> LoggedRun:
+    """Reads a log once, line by line, so it may be a pipe. Keeps the plan of `step`, or of the last."""
     steps: list[int] = []
     times, sizes, cut_short, kept = [], [], False, None
-    for number, entry in _entries(path):
-        if entry is None:
-            cut_short = True
+    for number, line in enumerate(read_lines(path), 1):
+        if not line.strip():
             continue
         try:
+            entry = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            if line.endswith("\n"):
+                reason = getattr(error, "msg", "a number is too long, or the nesting too deep")
+                raise DHPError(f"{path}:{number}: not valid JSON ({reason}); remove the line") from None
+            cut_short = True
+            break
+        try:
             _check_keys(entry)
-            steps.append(whole_number("step", entry["step"], least=0))
-            times.append([finite_number(key, entry[key]) for key in _TIMES])
+            steps.append(convert(Whole, entry["step"], "step"))
+            times.append([convert(Amount, entry[key], key) for key in _TIMES])
             sizes.append(SizeTable.checked(entry["sizes"]))
         except DHPError as error:
             raise DHPError(f"{path}:{number}: {error}") from None
@@ -60,36 +69,18 @@ def read_run(source: str, step: int | None = None) -> LoggedRun:
     try:
         problem, plan = Problem.from_json(entry["problem"]), Plan.from_json(entry)
         check_plan(problem, sizes[shown], plan)
+        solver = convert(Text, entry["solver"], "solver")
     except DHPError as error:
         raise DHPError(f"{path}:{number}: {error}") from None
     columns = dict(zip(_TIMES, np.array(times).T, strict=True))
-    return LoggedRun(path, steps, columns, sizes, cut_short, shown, plan, problem, str(entry["solver"]))
+    return LoggedRun(path, steps, columns, sizes, cut_short, shown, plan, problem, solver)
 
 
-def _entries(path: Path) -> Iterator[tuple[int, Any]]:
-    """Line by line, since a long run's log is large. None stands for a last line that was cut short."""
-    try:
-        with open(path, encoding="utf-8-sig") as file:
-            for number, line in enumerate(file, 1):
-                if not line.strip():
-                    continue
-                try:
-                    yield number, json.loads(line) or {}
-                except json.JSONDecodeError as error:
-                    if line.endswith("\n"):
-                        raise DHPError(f"{path}:{number}: not valid JSON ({error.msg}); remove the line") from None
-                    yield number, None
-    except OSError as error:
-        raise DHPError(f"cannot read {path}: {error.strerror}; name a file that --dhp-step-log wrote") from None
-    except UnicodeDecodeError:
-        raise DHPError(f"{path} is not UTF-8 text; name a file that --dhp-step-log wrote") from None
-
-
-def _check_keys(entry: Any) -> None:
+def _check_keys(entry: object) -> None:
     version = entry.get("version", FORMAT_VERSION) if isinstance(entry, dict) else FORMAT_VERSION
     if version != FORMAT_VERSION:
         raise DHPError(
-            f"the log has version {version!r}, and this release reads {FORMAT_VERSION}; upgrade megatron-dhp"
+            f"the log has version {brief(version)}, and this release reads {FORMAT_VERSION}; upgrade megatron-dhp"
         )
     if missing := [key for key in _KEYS if not isinstance(entry, dict) or key not in entry]:
         raise DHPError(f"the line lacks {', '.join(missing)}; name a file that --dhp-step-log wrote")

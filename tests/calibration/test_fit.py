@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from megatron_dhp.batch.sample import Frame
-from megatron_dhp.engine.calibration.fit import fit_cost, non_negative_least_squares, relative_errors, typical_seconds
 from megatron_dhp.engine.calibration.trials import TrialDesign
+from megatron_dhp.engine.calibration.fit import fit_cost, relative_errors, typical_seconds
 from megatron_dhp.planner import ModelShape, Problem, VisionShape, estimate_cost
 
 VISION = VisionShape(layers=24, hidden=1024, ffn_hidden=4096, patch_width=1536, patches_per_frame=256)
@@ -59,16 +59,6 @@ def test_trials_keep_to_the_budget_and_the_check_reaches_beyond_the_fit(placemen
         assert len(ranks) == len(set(ranks))
     assert not set(trials) & set(unseen)
     assert max(t.sizes[-1][0] for t in unseen) > max(t.sizes[-1][0] for t in trials)
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_no_other_non_negative_values_fit_better(seed):
-    chance = np.random.default_rng(seed)
-    matrix, wanted = chance.normal(size=(12, 5)), chance.normal(size=12)
-    values = non_negative_least_squares(matrix, wanted)
-    others = np.maximum(0, values + chance.normal(0, 0.02, size=(2000, 5)))
-    assert values.min() >= 0
-    assert np.linalg.norm(matrix @ values - wanted) <= np.linalg.norm(others @ matrix.T - wanted, axis=1).min() + 1e-12
 
 
 def test_a_slow_spell_in_most_runs_of_a_trial_bends_no_curve():

@@ -1,10 +1,10 @@
 """The cost model that best explains measured times, in relative terms."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from scipy.optimize import nnls
 
 from megatron_dhp.engine.calibration.trials import Trial
 from megatron_dhp.planner import CostModel, Problem
@@ -22,10 +22,11 @@ _PULL = 1e-3
 # Bytes do travel, however noisy the trials: a count stays above this share of its estimate.
 _FEWEST_BYTES = 0.5
 _CLEARLY_BETTER = 0.97
+_MOST_PASSES = 4
 
 
 def fit_cost(problem: Problem, trials: Sequence[Trial], seconds: Sequence[float]) -> CostModel:
-    """`problem.cost` is the estimate, with measured link rates. What no trial shows keeps its estimate."""
+    """The costs that best explain the trials' times. What no trial shows stays as `problem.cost` estimates it."""
     prior = problem.cost
     spans = {len({problem.node_of[rank] for rank in t.groups[0].ranks}) for t in trials if t.groups[0].degree > 1}
     # The byte counts absorb what a transfer costs beyond the wire, so the far rate needs a correction of its own.
@@ -67,14 +68,14 @@ def _terms(problem: Problem, trials: Sequence[Trial]) -> np.ndarray:
 
 
 def _fit_terms(cost: CostModel, terms: np.ndarray, trials: Sequence[Trial]) -> CostModel:
-    """The formula is linear once it is known which rings outlast attention, so the two are settled in turns."""
+    """Fits the coefficients. The formula is linear once it is known which rings outlast attention: each in turn."""
     squares, ring = _TERMS.index(_SQUARES), _TERMS.index(_RING)
     hiding = terms[:, squares] * [cost.ring_overlap * (1 - 1 / trial.groups[0].ring) for trial in trials]
     estimate = np.array([getattr(cost, name) for name in _TERMS])
     unit = np.where(estimate > 0, estimate, 1 / np.maximum(terms.max(axis=0), 1e-30))
-    floor = estimate * [_FEWEST_BYTES * name.endswith("bytes_per_token") for name in _TERMS]
+    floor = estimate * [_FEWEST_BYTES if name.endswith("bytes_per_token") else 0 for name in _TERMS]
     exposed = np.ones(len(trials), bool)
-    for _ in range(4):
+    for _ in range(_MOST_PASSES):
         matrix = terms.copy()
         matrix[:, ring] *= exposed
         matrix[:, squares] -= hiding * exposed
@@ -83,21 +84,9 @@ def _fit_terms(cost: CostModel, terms: np.ndarray, trials: Sequence[Trial]) -> C
         pull = _PULL * np.where(matrix.any(axis=0), np.minimum(1.0, np.abs(matrix).max(axis=0)), 1.0)
         wanted = np.concatenate([np.ones(len(trials)), pull * estimate / unit])
         matrix = np.vstack([matrix, np.diag(pull)])
-        values = floor + unit * non_negative_least_squares(matrix, wanted - matrix @ (floor / unit))
+        norms = np.linalg.norm(matrix, axis=0)  # the terms differ by many orders of magnitude
+        values = floor + unit * nnls(matrix / norms, wanted - matrix @ (floor / unit))[0] / norms
         before, exposed = exposed, terms[:, ring] * values[ring] >= hiding * values[squares]
         if (before == exposed).all():
             break
     return replace(cost, **dict(zip(_TERMS, values.tolist(), strict=True)))
-
-
-def non_negative_least_squares(matrix: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """For a few independent columns: the fewest are held at zero that leave the optimum's conditions met."""
-    norms = np.linalg.norm(matrix, axis=0)
-    matrix, columns = matrix / norms, range(matrix.shape[1])
-    for count in reversed(columns):
-        for free in map(list, itertools.combinations(columns, count + 1)):
-            values = np.zeros(len(columns))
-            values[free] = np.linalg.lstsq(matrix[:, free], wanted, rcond=None)[0]
-            if values.min() >= 0 and (matrix.T @ (wanted - matrix @ values)).max() < 1e-9:
-                return values / norms
-    return np.zeros(len(columns))

@@ -2,6 +2,24 @@
 #include "board.h"
 
 #define ROUNDS 5 /* the board's power doubles from one to the next */
+#define SAVED_ROUNDS 2 /* the last ones, whose layouts are timed exactly */
+
+typedef enum { TRANSFER, EXCHANGE, TRADE, NEW_GROUP, RESEAT, DEAL, BORDER, SWAP_PHASES, MOVE_KINDS } MoveKind;
+
+/* How often each kind is tried. Without a pipeline, BORDER gets SWAP_PHASES' share too. */
+static const int MOVE_WEIGHTS[MOVE_KINDS] = {
+    [TRANSFER] = 4, [EXCHANGE] = 10, [TRADE] = 3, [NEW_GROUP] = 3,
+    [RESEAT] = 2,   [DEAL] = 5,      [BORDER] = 4, [SWAP_PHASES] = 1,
+};
+
+static MoveKind random_kind(Search *search) {
+    int total = 0, kind = 0;
+    for (int k = 0; k < MOVE_KINDS; k++) total += MOVE_WEIGHTS[k];
+    for (int drawn = random_below(search, total); drawn >= MOVE_WEIGHTS[kind]; kind++) drawn -= MOVE_WEIGHTS[kind];
+    return (MoveKind)kind;
+}
+
+#define ONE_OF(search, options) ((options)[random_below(search, (int)(sizeof(options) / sizeof(*(options))))])
 
 static int random_sample(Board *board) { return random_below(board->search, board->search->sample_count); }
 
@@ -84,10 +102,12 @@ static bool seat_anywhere(Board *board, Group *group, int degree) {
         return seat(board, group, phase, first, random_below(search, 2) ? degree : end - first);
     }
     const Group *host = &board->groups[board->group_of[random_sample(board)]];
-    int kind = random_below(search, 4);
-    if (kind < 2) return host->degree >= degree && seat(board, group, host->phase, host->first, host->degree);
+    static const enum { ON_HOST, AT_ITS_START, AT_ITS_END } places[] = {ON_HOST, ON_HOST, AT_ITS_START, AT_ITS_END};
+    int place = ONE_OF(search, places);
+    if (place == ON_HOST) return host->degree >= degree && seat(board, group, host->phase, host->first, host->degree);
     degree += random_below(search, 1 + MIN(degree, search->node_size));
-    return seat(board, group, host->phase, kind == 2 ? host->first : host->first + host->degree - degree, degree);
+    int first = place == AT_ITS_START ? host->first : host->first + host->degree - degree;
+    return seat(board, group, host->phase, first, degree);
 }
 
 /* A sample leaves for a group of its own. */
@@ -101,18 +121,20 @@ static bool propose_new_group(Board *board, Move *move) {
 
 static int random_step(Board *board) {
     static const int sizes[] = {1, 1, 1, 2, 4};
-    int size = sizes[random_below(board->search, 5)] * (int)MAX(board->search->problem.fixed_a2a, 1);
+    int size = ONE_OF(board->search, sizes) * (int)MAX(board->search->problem.fixed_a2a, 1);
     return random_below(board->search, 2) ? size : -size;
 }
 
 /* A group moves one of its ends, or goes elsewhere. */
 static bool propose_reseat(Board *board, Move *move) {
-    int id = board->group_of[random_sample(board)], kind = random_below(board->search, 4), step = random_step(board);
+    static const enum { ELSEWHERE, MOVE_START, MOVE_END } ways[] = {ELSEWHERE, ELSEWHERE, MOVE_START, MOVE_END};
+    int id = board->group_of[random_sample(board)], way = ONE_OF(board->search, ways), step = random_step(board);
     const Group *old = &board->groups[id];
     Group *new = &move->groups[0];
     begin(board, move, id, NONE);
-    bool seated = kind < 2 ? seat_anywhere(board, new, old->degree)
-                           : seat(board, new, old->phase, old->first - (kind == 2 ? step : 0), old->degree + step);
+    int first = old->first - (way == MOVE_START ? step : 0);
+    bool seated = way == ELSEWHERE ? seat_anywhere(board, new, old->degree)
+                                   : seat(board, new, old->phase, first, old->degree + step);
     if (seated) add_all(board, new, id);
     return seated;
 }
@@ -168,16 +190,17 @@ static bool propose_deal(Board *board, Move *move) {
 /* Neighbours move the border between them or merge, or a group splits. */
 static bool propose_border(Board *board, Move *move) {
     Search *search = board->search;
+    static const enum { SPLIT, REDRAW, MERGE, NUDGE } ways[] = {SPLIT, REDRAW, MERGE, NUDGE};
     int id = board->group_of[random_sample(board)];
     const Group *a = &board->groups[id];
-    int other = cell_at(board, a->phase, a->first + a->degree)->head, kind = random_below(search, 4);
+    int other = cell_at(board, a->phase, a->first + a->degree)->head, way = ONE_OF(search, ways);
     while (other != NONE && board->next_group[other] != NONE && random_below(search, 2))
         other = board->next_group[other];
-    if (other == NONE || kind == 0) other = free_slot(board);
+    if (other == NONE || way == SPLIT) other = free_slot(board);
     const Group *b = board->groups[other].pack.count ? &board->groups[other] : a;
     int width = b == a ? a->degree : a->degree + b->degree;
-    int border = b == a || kind == 1 ? random_below(search, width) + (b != a) : a->degree + random_step(board);
-    if (kind == 2) border = width;
+    int border = b == a || way == REDRAW ? random_below(search, width) + (b != a) : a->degree + random_step(board);
+    if (way == MERGE) border = width;
     begin(board, move, id, other);
     if (width == 1 || border > width || !seat(board, &move->groups[0], a->phase, a->first, border)) return false;
     if (border == width) return b != a && deal(board, move, 1, 0) && !move->groups[1].pack.count;
@@ -185,23 +208,29 @@ static bool propose_border(Board *board, Move *move) {
            deal(board, move, border * seconds_available(board, a), (width - border) * seconds_available(board, b));
 }
 
+static bool propose(Board *board, Move *move, MoveKind kind) {
+    switch (kind) {
+    case TRANSFER: return propose_transfer(board, move, false);
+    case EXCHANGE: return propose_transfer(board, move, true);
+    case TRADE: return propose_trade(board, move);
+    case NEW_GROUP: return propose_new_group(board, move);
+    case RESEAT: return propose_reseat(board, move);
+    case DEAL: return propose_deal(board, move);
+    default: return propose_border(board, move);
+    }
+}
+
 static void step(Board *board, double allowance) {
     Search *search = board->search;
     Move move;
-    int kind = random_below(search, 32);
+    MoveKind kind = random_kind(search);
     search->effort += 45;
-    if (kind == 31 && board->passes) {
+    if (kind == SWAP_PHASES && board->passes) {
         int place = random_below(search, board->phase_count);
         try_swapping_phases(board, place, random_below(search, board->phase_count), allowance);
-        return;
+    } else if (propose(board, &move, kind)) {
+        try_move(board, &move, allowance);
     }
-    bool proposed = kind < 14   ? propose_transfer(board, &move, kind >= 4)
-                    : kind < 17 ? propose_trade(board, &move)
-                    : kind < 20 ? propose_new_group(board, &move)
-                    : kind < 22 ? propose_reseat(board, &move)
-                    : kind < 27 ? propose_deal(board, &move)
-                                : propose_border(board, &move);
-    if (proposed) try_move(board, &move, allowance);
 }
 
 /* Replaces the layout with the fastest that it meets. `heat` is how much worse a move may make it at first, as a
@@ -218,7 +247,7 @@ void anneal(Search *search, Layout *layout, double effort, double heat) {
             double left = 1 - (round + (search->effort - start) / (end - start)) / ROUNDS;
             step(&board, hottest * left * left * random_share(search));
         }
-        if (round < ROUNDS - 2) continue;
+        if (round < ROUNDS - SAVED_ROUNDS) continue;
         save_board(&board, &trial);
         if (trial.seconds < layout->seconds) copy_layout(search, layout, &trial);
     }

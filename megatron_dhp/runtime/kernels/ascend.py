@@ -1,7 +1,6 @@
 """Ascend's fused attention in its packed (TND) layout. It needs torch_npu alone."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -72,7 +71,7 @@ class AscendKernel(BlockKernel):
         # This one mask serves every length; without it the causal mode is ignored.
         self._mask = upload(np.triu(np.ones((_MASK_SIZE, _MASK_SIZE), dtype=bool), 1), workload.device)
 
-    def _arguments(self, call: _Call, causal: bool) -> dict[str, Any]:
+    def _arguments(self, call: _Call, causal: bool) -> dict[str, object]:
         mask = {"atten_mask": self._mask, "next_tockens": 0} if causal else {}
         mode = _CAUSAL if causal else _UNMASKED
         return {"actual_seq_qlen": call.q_ends, "actual_seq_kvlen": call.k_ends, "sparse_mode": mode, **mask}

@@ -1,12 +1,14 @@
 """Variable-length flash attention on CUDA: torch's own copy, and the FlashAttention 2 and 3 packages."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from megatron_dhp.runtime.kernels.base import Block, BlockKernel, Gradients, UnfitError, Workload
 from megatron_dhp.runtime.kernels.vendor import VendorFunction, load
+
+_FEATURES_OFF = {"dropout_p": 0.0, "softcap": 0.0, "window_size_left": -1, "window_size_right": -1}
 
 
 class _AnyFlashKernel(BlockKernel):
@@ -45,12 +47,15 @@ class TorchFlashKernel(_AnyFlashKernel):
 
 
 class _PackageKernel(_AnyFlashKernel):
-    """The two packages name their arguments alike."""
+    """A kernel from the FlashAttention 2 or 3 package, which name their arguments alike."""
 
-    _forward: VendorFunction
-    _backward: VendorFunction
+    def _bind(self, forward: Callable[..., object], backward: Callable[..., object]) -> None:
+        self._forward, self._backward = (
+            VendorFunction(function, renamed={"causal": "is_causal"}, implied=_FEATURES_OFF)
+            for function in (forward, backward)
+        )
 
-    def _arguments(self, block: Block, scale: float) -> dict[str, Any]:
+    def _arguments(self, block: Block, scale: float) -> dict[str, object]:
         return {
             "cu_seqlens_q": block.q_offsets,
             "cu_seqlens_k": block.k_offsets,
@@ -58,12 +63,7 @@ class _PackageKernel(_AnyFlashKernel):
             "max_seqlen_k": block.max_k,
             "softmax_scale": scale,
             "causal": block.causal,
-            "is_causal": block.causal,
-            "dropout_p": 0.0,
-            "softcap": 0.0,
-            "window_size_left": -1,
-            "window_size_right": -1,
-            "deterministic": self.deterministic,
+            **_FEATURES_OFF,
         }
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scale: float) -> tuple[Tensor, Tensor]:
@@ -74,7 +74,7 @@ class _PackageKernel(_AnyFlashKernel):
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, block: Block, scale: float
     ) -> Gradients:
         dq, dk, dv = (tensor.new_empty(tensor.shape) for tensor in (q, k, v))
-        arguments = self._arguments(block, scale)
+        arguments = self._arguments(block, scale) | {"deterministic": self.deterministic}
         self._backward(dout=dout, q=q, k=k, v=v, out=out, softmax_lse=lse, dq=dq, dk=dk, dv=dv, **arguments)
         return dq, dk, dv
 
@@ -85,8 +85,7 @@ class Flash2Kernel(_PackageKernel):
     def __init__(self, workload: Workload) -> None:
         super().__init__(workload)
         interface = load("flash_attn.flash_attn_interface", "flash-attn 2.7 or newer")
-        self._forward = VendorFunction(interface._flash_attn_varlen_forward)
-        self._backward = VendorFunction(interface._flash_attn_varlen_backward)
+        self._bind(interface._flash_attn_varlen_forward, interface._flash_attn_varlen_backward)
 
 
 class Flash3Kernel(_PackageKernel):
@@ -96,9 +95,10 @@ class Flash3Kernel(_PackageKernel):
         super().__init__(workload)
         if workload.capability[0] != 9:
             raise UnfitError("needs a Hopper GPU")
+        if workload.deterministic and workload.head_dim >= 256:
+            raise UnfitError("has no deterministic backward at this head size")
         try:
             interface = load("flash_attn_3.flash_attn_interface", "FlashAttention 3")
         except UnfitError:
             interface = load("flash_attn_interface", "FlashAttention 3")
-        self._forward = VendorFunction(interface._flash_attn_forward)
-        self._backward = VendorFunction(interface._flash_attn_backward)
+        self._bind(interface._flash_attn_forward, interface._flash_attn_backward)

@@ -1,14 +1,15 @@
 """cuDNN's fused attention, through Transformer Engine's low-level functions. Its own CP is never entered."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from megatron_dhp.runtime.kernels.base import Block, BlockKernel, Gradients, UnfitError, Workload
 from megatron_dhp.runtime.kernels.vendor import VendorFunction, load
 
 _PACKAGE = "Transformer Engine 2"
+# Before 2.15 these follow from `qkv_layout`.
+_FORMATS = {"o_format": "thd", "do_format": "thd", "dqkv_layout": "thd_thd_thd"}
 
 
 class TransformerEngineKernel(BlockKernel):
@@ -20,19 +21,35 @@ class TransformerEngineKernel(BlockKernel):
         super().__init__(workload)
         self._require_head_dim(multiple=8, most=256)
         fused = load("transformer_engine.pytorch.cpp_extensions.fused_attn", _PACKAGE)
-        cudnn = load("transformer_engine.pytorch.utils", _PACKAGE).get_cudnn_version()
-        # Otherwise the log-sum-exp is padded to the longest sample instead of packed.
-        if cudnn < (9, 6, 0) or workload.capability[0] == 12:
-            raise UnfitError("needs cuDNN 9.6 or newer, and a GPU other than sm120")
-        self._forward, self._backward = VendorFunction(fused.fused_attn_fwd), VendorFunction(fused.fused_attn_bwd)
+        self._require_cudnn(load("transformer_engine.pytorch.utils", _PACKAGE).get_cudnn_version())
+        self._forward = VendorFunction(fused.fused_attn_fwd, implied=_FORMATS)
+        self._backward = VendorFunction(fused.fused_attn_bwd, implied=_FORMATS)
         self._backend = fused.FusedAttnBackend["F16_arbitrary_seqlen"]
         self._te_dtypes = load("transformer_engine.pytorch.constants", _PACKAGE).TE_DType
+
+    def _require_cudnn(self, cudnn: tuple[int, int, int]) -> None:
+        """Refuses the versions of cuDNN whose faults a small trial need not show."""
+        major = self.workload.capability[0]
+        # Otherwise the log-sum-exp is padded to the longest sample instead of packed.
+        if cudnn < (9, 6, 0) or major == 12:
+            raise UnfitError("needs cuDNN 9.6 or newer, and a GPU other than sm120")
+        # Its packed backward with grouped queries reads a workspace that nothing cleared (TransformerEngine #2186).
+        if major == 9 and cudnn < (9, 18, 0):
+            raise UnfitError("needs cuDNN 9.18 or newer on Hopper, where older ones can give wrong gradients")
+        if not self.workload.deterministic:
+            return
+        # The linear workspace also takes a recent cuDNN frontend, which is compiled in (cudnn-frontend PR 398).
+        if major < 9 or cudnn < (9, 25, 0) or TorchVersion(load("transformer_engine", _PACKAGE).__version__) < "2.18":
+            raise UnfitError(
+                "is deterministic, without a workspace quadratic in the length, only from Hopper, cuDNN 9.25 and "
+                "Transformer Engine 2.18 on"
+            )
 
     @property
     def preferred(self) -> bool:
         return self.workload.capability >= (9, 0)
 
-    def _arguments(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scale: float) -> dict[str, Any]:
+    def _arguments(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scale: float) -> dict[str, object]:
         return {
             # Strides are derived from the layout's name, not read from the tensors.
             "q": q.contiguous(),
@@ -60,14 +77,16 @@ class TransformerEngineKernel(BlockKernel):
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, block: Block, scale: float
     ) -> Gradients:
         generator_state = q.new_zeros(2, dtype=torch.int64)
+        # From 2.15 on it follows from `fake_dtype`.
+        dtype = {"dqkv_dtype": self._te_dtypes[q.dtype]} if self._backward.takes("dqkv_dtype") else {}
         dq, dk, dv, *_ = self._backward(
             o=out,
             d_o=dout,
             aux_ctx_tensors=[lse.T.contiguous().unsqueeze(-1), generator_state],
             do_format="thd",
             dqkv_layout="thd_thd_thd",
-            dqkv_dtype=self._te_dtypes[q.dtype],
             deterministic=self.deterministic,
+            **dtype,
             **self._arguments(q, k, v, block, scale),
         )
         return dq, dk, dv

@@ -1,4 +1,8 @@
-"""Prove a kernel on a small pack before it trains. Vendors' private functions can change without an error."""
+"""Proves a kernel on a small pack before it trains, as vendors' private functions can change without an error."""
+
+import contextlib
+from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -8,6 +12,12 @@ from megatron_dhp.runtime.kernels.base import Block, BlockKernel
 from megatron_dhp.runtime.layout import ranges, starts_of
 from megatron_dhp.runtime.merge import add_, merge_, widened
 from megatron_dhp.runtime.reference import Reference
+
+T = TypeVar("T")
+
+_NAN_BYTE = 0xFF  # repeated, it is NaN in every floating-point type
+_SMALL_POOL_BYTES = 1 << 20  # torch's allocators serve requests up to this size from blocks of their own
+_SPARE_BYTES = (64 << 20, *[_SMALL_POOL_BYTES] * 8)  # more than a trial's workspaces, in both kinds of block
 
 # Each sample is cut in two. The parts attend to themselves, and the late part to the early one.
 _EARLY, _LATE = np.array([5, 150, 1]), np.array([9, 131, 2])
@@ -33,13 +43,40 @@ def trial_faults(kernel: BlockKernel) -> list[str]:
     within, across = Block(parts, parts, causal=True, device=device), Block(_LATE, _EARLY, causal=False, device=device)
     early = upload(ranges(starts_of(lengths), _EARLY), device)
     late = upload(ranges(starts_of(lengths) + _EARLY, _LATE), device)
+
+    def on_dirty_memory(call: Callable[..., T], *arguments: object) -> T:
+        # Fresh memory holds zeros, which hide a kernel that reads its workspace before writing it.
+        fill_free_memory(device, _NAN_BYTE)
+        try:
+            return call(*arguments, scale)
+        finally:
+            fill_free_memory(device, 0)
+
     with torch.no_grad():
-        out, lse = map(widened, kernel.forward(q, k, v, within, scale))
+        out, lse = map(widened, on_dirty_memory(kernel.forward, q, k, v, within))
         crossing = q[late], k[early], v[early]
-        merge_(out, lse, *kernel.forward(*crossing, across, scale), late)
+        merge_(out, lse, *on_dirty_memory(kernel.forward, *crossing, across), late)
         out = out.to(q.dtype)
-        gradients = [widened(part) for part in kernel.backward(dout, q, k, v, out, lse, within, scale)]
-        shares = kernel.backward(dout[late], *crossing, out[late], lse.index_select(1, late), across, scale)
+        gradients = [widened(part) for part in on_dirty_memory(kernel.backward, dout, q, k, v, out, lse, within)]
+        shares = on_dirty_memory(kernel.backward, dout[late], *crossing, out[late], lse.index_select(1, late), across)
         for gradient, share, rows in zip(gradients, shares, (late, early, early), strict=True):
             add_(gradient, share, rows)
     return reference.faults(reference.errors([out, *gradients]))
+
+
+def fill_free_memory(device: torch.device, byte: int) -> None:
+    """Writes this byte all over the blocks that the device's caching allocator will hand out next."""
+    allocator = getattr(torch, device.type)
+    if not hasattr(allocator, "memory_snapshot"):
+        return
+    allocator.empty_cache()
+    sizes = list(_SPARE_BYTES)
+    with contextlib.suppress(RuntimeError):  # CUDA's own asynchronous allocator lists no blocks
+        index = allocator.current_device() if device.index is None else device.index
+        for segment in (each for each in allocator.memory_snapshot() if each["device"] == index):
+            for size in (block["size"] for block in segment["blocks"] if block["state"] == "inactive"):
+                piece = _SMALL_POOL_BYTES if segment["segment_type"] == "small" else size
+                sizes += [min(piece, size - start) for start in range(0, size, piece)]
+    # All are held at once, so that each takes another block: the allocator gives the smallest that fits.
+    held = [torch.full((size,), byte, dtype=torch.uint8, device=device) for size in sorted(sizes, reverse=True)]
+    held.clear()

@@ -2,7 +2,7 @@
 
 import importlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -17,16 +17,41 @@ def load(module: str, package: str) -> ModuleType:
 
 
 class VendorFunction:
-    """Calls by keyword, with only those keywords that the installed release has."""
+    """Calls a vendor's function by keyword, and raises `UnfitError` rather than drop a keyword that matters.
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-        # torch.library.custom_op hides the signature.
-        parameters = inspect.signature(getattr(function, "_init_fn", function)).parameters
-        self._names = frozenset(parameters)
-        self._required = [name for name, value in parameters.items() if value.default is inspect.Parameter.empty]
+    `renamed` has the other name of a keyword in some releases. `implied` has the value that releases without a
+    keyword work with: only that very value may be left out.
+    """
 
-    def __call__(self, **arguments: Any) -> Any:
-        """Required parameters that are not given are features that we do not use, and get None."""
-        known = {name: value for name, value in arguments.items() if name in self._names}
-        return self._function(**(dict.fromkeys(self._required) | known))
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *,
+        renamed: Mapping[str, str] | None = None,
+        implied: Mapping[str, object] | None = None,
+    ) -> None:
+        self._function, self._implied = function, implied or {}
+        source = getattr(function, "_init_fn", function)  # torch.library.custom_op hides the signature
+        self._title = source.__name__
+        # What `**kwargs` takes it may also ignore, so only named parameters count.
+        parameters = [
+            each
+            for each in inspect.signature(source).parameters.values()
+            if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        ]
+        names = {each.name: each.name for each in parameters}
+        self._names = {ours: theirs for ours, theirs in (renamed or {}).items() if theirs in names} | names
+        self._required = [each.name for each in parameters if each.default is each.empty]
+
+    def takes(self, keyword: str) -> bool:
+        return keyword in self._names
+
+    def __call__(self, **arguments: object) -> Any:
+        """Calls it. Required parameters that are not given are features that we do not use, and get None."""
+        passed: dict[str, object] = dict.fromkeys(self._required)
+        for keyword, value in arguments.items():
+            if keyword in self._names:
+                passed[self._names[keyword]] = value
+            elif keyword not in self._implied or value != self._implied[keyword]:
+                raise UnfitError(f"needs the parameter {keyword}, which the installed {self._title} lacks")
+        return self._function(**passed)

@@ -7,7 +7,7 @@ from megatron_dhp.planner import DEVICES, ModelShape
 from megatron_dhp.planner.builder import Parallelism
 from megatron_dhp.planner.memory import DeviceMemory, state_bytes
 from megatron_dhp.planner.models import Model
-from megatron_dhp.planner.problem import check_pool
+from megatron_dhp.planner.problem import MOST_RANKS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +56,8 @@ class Cluster:
             raise DHPError(
                 f"--world-size {self.devices} is not a multiple of TP {tp} x PP {stages}; change one of them"
             )
-        check_pool(self.pool_size(shape))
+        if self.pool_size(shape) > MOST_RANKS:
+            raise DHPError(f"--world-size {self.devices} gives pools over the limit of {MOST_RANKS} ranks; lower it")
         if shape.heads % tp or (shape.kv_heads % tp and tp % shape.kv_heads):
             raise DHPError(
                 f"TP {tp} does not divide the model's {shape.heads} heads and {shape.kv_heads} KV heads; lower it"

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from megatron_dhp.config.values import LARGEST_COUNT
 from megatron_dhp.data.settings import DataSettings, flag
 from megatron_dhp.errors import DHPError
 from megatron_dhp.files import load_json
 from megatron_dhp.planner import Problem, SizeTable
-from megatron_dhp.planner.checks import LARGEST_COUNT
 from megatron_dhp.planner.memory import patch_charges
 from megatron_dhp.planner.models import TOKENS_PER_FRAME, Model
 from megatron_dhp.registry import Encoder

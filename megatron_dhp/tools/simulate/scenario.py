@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from megatron_dhp import registry
+from megatron_dhp.config.values import LARGEST_COUNT
 from megatron_dhp.data.settings import DataSettings, add_data_arguments
 from megatron_dhp.errors import DHPError
 from megatron_dhp.planner import DEVICES, Problem, SizeTable, match_device
@@ -19,7 +20,6 @@ from megatron_dhp.planner.builder import (
     choose_budget,
     degree_of_longest,
 )
-from megatron_dhp.planner.checks import LARGEST_COUNT
 from megatron_dhp.planner.models import TOKENS_PER_FRAME, Model, frame_patches, load_model, vision_shape
 from megatron_dhp.planner.profile import Profile
 from megatron_dhp.tools.simulate.cluster import Cluster

@@ -2,14 +2,12 @@
 
 import textwrap
 from collections.abc import Mapping, Sequence
-from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from megatron_dhp.errors import DHPError
-from megatron_dhp.files import FilePath, atomic_write
+from megatron_dhp.files import FilePath
+from megatron_dhp.pictures import PictureKind, fonts_for
 from megatron_dhp.planner import Plan, Problem, SizeTable, group_seconds, step_seconds
 from megatron_dhp.planner.timing import Span, idle_share, overhead_share, timeline, work_seconds
 
@@ -18,23 +16,12 @@ if TYPE_CHECKING:
 
 _Colour = tuple[float, float, float, float]
 
-NEEDS_MATPLOTLIB = "drawing needs matplotlib; pip install 'megatron-dhp[report]'"
-_FORMATS = (".png", ".svg", ".pdf")
+_INCHES = (12, 7.2)
+STEP_PICTURE = PictureKind("a picture of a step", lambda width, height: (width, height) == _INCHES)
 _IDLE, _OVERHEAD, _SAMPLES, _WORK = "#f3c9c4", "#f08c2e", "#9aa5b1", "#1f6fb2"
 
 
-def can_draw() -> bool:
-    return find_spec("matplotlib") is not None
-
-
-def check_picture_path(path: FilePath) -> None:
-    if Path(path).suffix.lower() not in _FORMATS:
-        raise DHPError(f"--output {path} is not a picture's name; end it in {' or '.join(_FORMATS)}")
-    if not can_draw():
-        raise DHPError(NEEDS_MATPLOTLIB)
-
-
-def draw(
+def draw_step(
     path: FilePath,
     title: str,
     problem: Problem,
@@ -47,13 +34,14 @@ def draw(
 
     `history` has (step, measured seconds, predicted seconds) for each step of a run.
     """
-    check_picture_path(path)
     from matplotlib import colormaps
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 
-    figure = Figure(figsize=(12, 7.2), layout="constrained")
-    figure.suptitle(textwrap.fill(title, 120), parse_math=False)  # a dollar in a path is not TeX
+    figure = Figure(figsize=_INCHES, layout="constrained")
+    fonts = fonts_for(title)
+    title = title if fonts else title.encode("ascii", "backslashreplace").decode()
+    figure.suptitle(textwrap.fill(title, 120), fontfamily=fonts, parse_math=False)  # a dollar in a path is not TeX
     upper, lower = figure.subfigures(2, 1, height_ratios=(5, 2), squeeze=False)[:, 0]
     # Degrees are coloured in classes that end at powers of two: 1, 2, 3-4, 5-8, ...
     classes = sorted({(group.degree - 1).bit_length() for plan in plans.values() for group in plan.groups()})
@@ -61,7 +49,7 @@ def draw(
     seconds = {caption: step_seconds(problem, sizes, plan) for caption, plan in plans.items()}
     panels = upper.subplots(1, len(plans), sharex=True, sharey=True, squeeze=False)[0]
     for axes, (caption, plan) in zip(panels, plans.items(), strict=True):
-        _draw_step(axes, problem, sizes, plan, seconds[caption], colours)
+        _draw_plan(axes, problem, sizes, plan, seconds[caption], colours)
         idle, overhead = idle_share(problem, sizes, plan), overhead_share(problem, sizes, plan)
         axes.set_title(f"{caption}\n{seconds[caption]:.4g} s, {idle:.1%} idle, {overhead:.1%} overhead", fontsize=11)
     panels[0].set(xlim=(0, 1.01 * max(seconds.values())), ylim=(problem.ranks - 0.5, -0.5))
@@ -76,8 +64,7 @@ def draw(
         _draw_history(charts[1], history)
     for axes in (*panels, *charts):
         axes.spines[["top", "right"]].set_visible(False)
-    with atomic_write(path, "wb") as stream:
-        figure.savefig(stream, format=Path(path).suffix.lower()[1:], dpi=110)
+    STEP_PICTURE.save(figure, path)
 
 
 def _class_name(rung: int) -> str:
@@ -93,7 +80,7 @@ def _blocks(problem: Problem, sizes: SizeTable, plan: Plan) -> list[Span]:
     return [span._replace(end=ends[span.group]) for span in spans if not span.backward]
 
 
-def _draw_step(
+def _draw_plan(
     axes: "Axes", problem: Problem, sizes: SizeTable, plan: Plan, seconds: float, colours: Mapping[int, _Colour]
 ) -> None:
     from matplotlib.collections import PolyCollection
