@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from megatron_dhp.data.settings import DataSettings, add_data_arguments, number
+from megatron_dhp.config.flags import number
+from megatron_dhp.data.settings import DataSettings, add_data_arguments
 from megatron_dhp.errors import DHPError
+from megatron_dhp.planner import SizeTable
 
 _BAR_WIDTH = 40
 
@@ -32,14 +34,15 @@ def main(argv: Sequence[str]) -> int:
         [(None, manifest) for manifest in arguments.manifests],
         processor,
         settings,
-        limit=(lambda sizes: sizes[:, 0] <= most) if most else None,
+        limit=(lambda sizes: SizeTable(sizes).tokens <= most) if most else None,
         limit_name=f"--max-tokens {most}" if arguments.max_tokens else f"the model's context of {most} tokens",
         progress=True,
         decode=arguments.decode,
     )
     for line in corpus.problems():
         print(line.encode(errors="backslashreplace").decode())
-    print(*corpus.summary("left out"), *_histogram(corpus.sizes(np.arange(len(corpus)))[:, 0]), sep="\n", flush=True)
+    sizes = SizeTable(corpus.sizes(np.arange(len(corpus))))
+    print(*corpus.summary("left out"), *_histogram(sizes.tokens), sep="\n", flush=True)
     if not arguments.hf_model:
         print(
             "\nThese lengths are for the demo's tiny Qwen3-VL. For those of your own model, add --hf-model.", flush=True

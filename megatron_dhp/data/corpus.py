@@ -13,14 +13,13 @@ import torch
 from typing_extensions import Self
 
 from megatron_dhp.batch.sample import Sample
-from megatron_dhp.data.index.cache import media_root, open_index
+from megatron_dhp.data.index.cache import Source, media_root, open_index
 from megatron_dhp.data.order import stream_order
 from megatron_dhp.data.processors import Processor, VisionProcessor
-from megatron_dhp.data.selection import Selection, select
+from megatron_dhp.data.selection import Limit, Selection, select
 from megatron_dhp.data.settings import DataSettings
-from megatron_dhp.data.source import Source
-from megatron_dhp.data.thinning import Limit
 from megatron_dhp.errors import DHPError
+from megatron_dhp.planner.sizes import SampleSize
 
 _PROBLEMS_SHOWN = 20
 
@@ -49,33 +48,21 @@ class Corpus:
         wanted = np.asarray(indices, np.int64).reshape(-1)
         if len(wanted) and not 0 <= wanted.min() <= wanted.max() < len(self):
             raise IndexError(f"samples {wanted.min()} to {wanted.max()} of {len(self)}")
-        sizes = np.empty((len(wanted), 3), np.int64)
+        sizes = np.empty((len(wanted), len(SampleSize._fields)), np.int64)
         for selection, start, end in zip(self._selections, self._starts, self._starts[1:], strict=False):
             own = (start <= wanted) & (wanted < end)
             sizes[own] = selection.sizes(selection.kept[wanted[own] - start])
         return sizes
-
-    def largest(self) -> np.ndarray:
-        """int64 [3]: the most tokens, vision tokens and patches, which may be those of different samples."""
-        return np.max([part.sizes(part.kept).max(axis=0, initial=0) for part in self._selections], axis=0)
-
-    def largest_indices(self) -> np.ndarray:
-        """The samples that no other exceeds in both tokens and patches, longest first: one needs the most memory."""
-        front = []
-        for selection, start in zip(self._selections, self._starts, strict=False):
-            front.append(start + _unsurpassed(selection.sizes(selection.kept)))
-        candidates = np.concatenate(front)
-        return candidates[_unsurpassed(self.sizes(candidates))]
 
     def name(self, index: int) -> str:
         selection, row = self._find(index)
         return selection.source.name(row)
 
     def sample(self, index: int) -> Sample:
-        """Reads one line of the manifest, and no media."""
+        """The sample's tokens, positions and frames. It reads one line of the manifest, and no media."""
         selection, row = self._find(index)
         sample = self.processor.describe(self.name(index), *selection.source.read(row), selection.frame_cap(row))
-        if len(sample.tokens) != (indexed := self.sizes([index])[0, 0]):
+        if len(sample.tokens) != (indexed := selection.sizes(np.array([row]))[0].tokens):
             raise DHPError(
                 f"{sample.name}: {len(sample.tokens)} tokens, but the index says {indexed}: "
                 f"delete {selection.source.index.path} and start the job again"
@@ -129,7 +116,7 @@ class Corpus:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes with the records, sizes, weights, skipping or thinning, but not with where the files lie."""
+        """Identifies the stream for a resume: its records, sizes, weights and thinning, wherever the files lie."""
         digest = hashlib.sha256()
         for selection, weight in zip(self._selections, self._weights, strict=True):
             digest.update(f"{selection.source.index.header['digest']} {weight / sum(self._weights):.12g}".encode())
@@ -179,7 +166,7 @@ class Corpus:
 
     @contextmanager
     def _single_threaded_in_worker(self) -> Iterator[None]:
-        """A forked process that uses its parent's OpenMP threads waits for them for ever."""
+        """Keeps torch to one thread in a forked process, which would wait for ever for its parent's OpenMP threads."""
         threads = torch.get_num_threads()
         limited = threads > 1 and os.getpid() != self._opener
         if limited:
@@ -189,11 +176,6 @@ class Corpus:
         finally:
             if limited:
                 torch.set_num_threads(threads)
-
-
-def _unsurpassed(sizes: np.ndarray) -> np.ndarray:
-    order = np.lexsort((-sizes[:, 2], -sizes[:, 0]))
-    return order[np.diff(np.maximum.accumulate(sizes[order, 2]), prepend=-1) > 0]
 
 
 def open_corpus(

@@ -1,6 +1,5 @@
 """Finds the records of a JSON or JSONL manifest without holding the file in memory."""
 
-import codecs
 import hashlib
 import json
 import mmap
@@ -9,9 +8,12 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import IO, Any, NamedTuple
+from functools import partial
+from typing import IO, NamedTuple
 
+from megatron_dhp.data.conversation import Json
 from megatron_dhp.errors import DHPError
+from megatron_dhp.files import decode
 
 MAX_RECORD_BYTES = 16 * 2**20
 MAX_NESTING = 32
@@ -42,17 +44,19 @@ def record_digest(text: bytes) -> int:
 
 
 def scan_records(path: str) -> Iterator[Record]:
+    """Every record with its place, unparsed, so that one bad record does not hide the others."""
     with ExitStack() as stack:
         file: IO[bytes] = stack.enter_context(open(path, "rb"))
         start = file.read(4)
         if start.startswith((b"\x1f\x8b", b"PK\x03\x04", b"PAR1")):
             raise DHPError(f"{path} is compressed or binary: give a plain JSON or JSONL file")
-        recoded = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        if recoded:
-            file = stack.enter_context(tempfile.TemporaryFile())
-            _recode(path, file)
         if not start:
             return
+        if recoded := decode([start], "ignore")[1] != "utf-8":
+            file.seek(0)
+            blocks = iter(partial(file.read, _BLOCK), b"")
+            file = stack.enter_context(tempfile.TemporaryFile())
+            _recode(path, blocks, file)
         data = stack.enter_context(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
         lines = _LineCounter(data)
         first = _skip(_SPACE, data, 0)
@@ -67,7 +71,7 @@ def scan_records(path: str) -> Iterator[Record]:
             raise DHPError(f"{path}:{lines.at(offset)}: {reason}") from None
 
 
-def parse_record(text: bytes) -> Any:
+def parse_record(text: bytes) -> Json:
     if len(text) > MAX_RECORD_BYTES:
         raise DHPError(f"the sample is over the limit of {MAX_RECORD_BYTES >> 20} MiB: keep media in files")
     try:
@@ -88,7 +92,7 @@ class _Malformed(Exception):
     """A reason, and the offset of a structure that is too broken to find the next record."""
 
 
-def _mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _mapping(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
     mapping = dict(pairs)
     if len(mapping) < len(pairs):
         repeated = Counter(key for key, _ in pairs).most_common(1)[0][0]
@@ -113,11 +117,9 @@ class _LineCounter:
         return self._line
 
 
-def _recode(path: str, target: IO[bytes]) -> None:
+def _recode(path: str, blocks: Iterator[bytes], target: IO[bytes]) -> None:
     try:
-        with open(path, encoding="utf-16", newline="") as source:
-            while block := source.read(_BLOCK):
-                target.write(block.encode())
+        target.writelines(piece.encode() for piece in decode(blocks)[0])
     except UnicodeError:
         raise DHPError(f"{path} starts as UTF-16 but does not go on so: save it as UTF-8") from None
     target.write(b"\n")

@@ -1,22 +1,34 @@
-"""Which rows of a manifest are trained on, and what is wrong with the rest."""
+"""Which rows of a manifest are trained on, how thinly their videos are sampled, and what is wrong with the rest."""
 
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 from typing_extensions import Self
 
-from megatron_dhp.data.processors import Processor
+from megatron_dhp.data.index.cache import Source
+from megatron_dhp.data.processors import Processor, VisionProcessor
 from megatron_dhp.data.settings import DataSettings
-from megatron_dhp.data.source import Source
-from megatron_dhp.data.thinning import Limit, fits, thin
+from megatron_dhp.data.workers import map_in_chunks, progress_bar
+from megatron_dhp.errors import DHPError
+from megatron_dhp.files import OWN_FILE, write_output
+from megatron_dhp.planner.sizes import SampleSize, SizeTable
+
+Limit: TypeAlias = Callable[[np.ndarray], np.ndarray]  # sizes, as `Corpus.sizes` gives them, to bool [n]: which fit
 
 _BLOCK = 2**16  # rows that a limit sees at once, which bounds its temporaries
+_SIZE = ("<i8", len(SampleSize._fields))
+# The most frames that a row's videos may have, or 0 if no number will do; its size so, and with one more frame.
+_THINNING = np.dtype([("frame_cap", "<i8"), ("fitting", *_SIZE), ("refused", *_SIZE)])
 
 
 @dataclass(frozen=True)
 class Selection:
-    """Rows are in ascending order throughout."""
+    """The rows of one manifest, sorted into kinds. Each array of rows ascends."""
 
     source: Source
     kept: np.ndarray  # the thinned among them
@@ -24,14 +36,14 @@ class Selection:
     long: np.ndarray  # even when thinned, if that was asked for
     thinned: np.ndarray
     frame_caps: np.ndarray  # for each thinned row
-    thinned_sizes: np.ndarray
+    thinned_sizes: SizeTable
 
-    def sizes(self, rows: np.ndarray) -> np.ndarray:
-        sizes = self.source.index.sizes[rows]
+    def sizes(self, rows: np.ndarray) -> SizeTable:
+        sizes = SizeTable(self.source.index.sizes[rows])
         if len(self.thinned):
             places = np.searchsorted(self.thinned, rows).clip(max=len(self.thinned) - 1)
             hit = self.thinned[places] == rows
-            sizes[hit] = self.thinned_sizes[places[hit]]
+            sizes.array[hit] = self.thinned_sizes[places[hit]]
         return sizes
 
     def part(self, begin: float, end: float) -> Self:
@@ -44,22 +56,26 @@ class Selection:
         return int(self.frame_caps[place]) if row in self.thinned[place : place + 1] else None
 
     def problems(self, limit_name: str, *, bad: bool = True, long: bool = True) -> Iterator[str]:
+        """A line for each row that is left out, with its place and the reason."""
         index = self.source.index
-        for row in np.union1d(self.bad if bad else self.bad[:0], self.long if long else self.long[:0]):
-            tokens, vision, patches = index.sizes[row]
+        for row in np.union1d(self.bad if bad else self.bad[:0], self.long if long else self.long[:0]).tolist():
+            size = SampleSize.of(index.sizes[row])
             reason = index.details(row).get("error") or (
-                f"too long for {limit_name}: {tokens:,} tokens ({vision:,} of vision, from {patches:,} patches)"
+                f"too long for {limit_name}: {size.tokens:,} tokens ({size.vision_tokens:,} of vision, from "
+                f"{size.patches:,} patches)"
             )
             yield f"{self.source.name(row)}: {reason}"
 
     def describe(self, limit_name: str, left_out: str) -> Iterator[str]:
+        """Lines for the log: the lengths, and counts of whatever is not trained on as it was written."""
         if len(self.kept):
-            tokens, vision, patches = self.sizes(self.kept).T
-            low, median, high, higher, top = np.percentile(tokens, (0, 50, 90, 99, 100), method="inverted_cdf")
+            sizes = self.sizes(self.kept)
+            total, shares = sizes.total(), (0, 50, 90, 99, 100)
+            low, median, high, higher, top = np.percentile(sizes.tokens, shares, method="inverted_cdf")
             yield f"tokens a sample: min {low:,}, median {median:,}, 90% {high:,}, 99% {higher:,}, max {top:,}"
             yield (
-                f"{tokens.sum():,} tokens in all, {vision.sum() / tokens.sum():.0%} of them vision "
-                f"from {patches.sum():,} patches; {np.count_nonzero(vision == 0):,} samples are text only"
+                f"{total.tokens:,} tokens in all, {total.vision_tokens / total.tokens:.0%} of them vision from "
+                f"{total.patches:,} patches; {np.count_nonzero(sizes.vision_tokens == 0):,} samples are text only"
             )
         groups = {
             f"{left_out} as bad": self.bad,
@@ -74,17 +90,67 @@ class Selection:
 def select(
     source: Source, processor: Processor, settings: DataSettings, limit: Limit | None, progress: bool
 ) -> Selection:
-    sizes = source.index.sizes
-    usable = sizes[:, 0] > 0
-    bad = np.flatnonzero(~usable)
-    for first in range(0, len(sizes), _BLOCK):
-        if limit is not None:
-            rows = first + np.flatnonzero(usable[first : first + _BLOCK])
-            usable[rows] = fits(limit, sizes[rows])
-    long = np.flatnonzero(~usable & (sizes[:, 0] > 0))
-    caps, thinned_sizes = np.zeros(len(long), np.int64), np.zeros((len(long), 3), np.int64)
-    if limit is not None and len(long) and settings.long_samples == "thin":
-        caps, thinned_sizes = thin(source, long, processor, limit, settings.index_workers, progress)
-    saved = caps > 0
+    sizes = SizeTable(source.index.sizes)
+    sound = sizes.tokens > 0
+    usable = sound.copy()
+    if limit is not None:
+        for first in range(0, len(sizes), _BLOCK):
+            rows = first + np.flatnonzero(sound[first : first + _BLOCK])
+            usable[rows] = _fits(limit, sizes[rows].array)
+    long = np.flatnonzero(sound & ~usable)
+    table = np.zeros(len(long), _THINNING)
+    if limit is not None and len(long) and settings.long_samples == "thin" and isinstance(processor, VisionProcessor):
+        table = _thin(source, long, processor, limit, settings.index_workers, progress)
+    saved = table["frame_cap"] > 0
     usable[long[saved]] = True
-    return Selection(source, np.flatnonzero(usable), bad, long[~saved], long[saved], caps[saved], thinned_sizes[saved])
+    kept, bad, found = np.flatnonzero(usable), np.flatnonzero(~sound), table[saved]
+    return Selection(source, kept, bad, long[~saved], long[saved], found["frame_cap"], SizeTable(found["fitting"]))
+
+
+def _fits(limit: Limit, sizes: np.ndarray) -> np.ndarray:
+    return np.asarray(limit(sizes), bool) if len(sizes) else np.empty(0, bool)
+
+
+def _thin(
+    source: Source, rows: np.ndarray, processor: VisionProcessor, limit: Limit, workers: int | None, progress: bool
+) -> np.ndarray:
+    """A `_THINNING` for each row. It is cached, and its two sizes show whether it is right for another limit too."""
+    key = hashlib.sha256(source.index.header["digest"].encode() + rows.tobytes()).hexdigest()[:16]
+    path = source.index.path.with_suffix(f".{key}.thinned")
+    table, stale = np.zeros(len(rows), _THINNING), np.ones(len(rows), bool)
+    with suppress(OSError, ValueError):
+        table = np.fromfile(path, _THINNING).reshape(table.shape)
+        stale = _fits(limit, table["refused"])
+        thinned = table["frame_cap"] > 0
+        stale[thinned] |= ~_fits(limit, table["fitting"][thinned])
+    if stale.any():
+        search, found = partial(_most_frames, source, processor, limit), []
+        with (
+            closing(map_in_chunks(search, iter(rows[stale].tolist()), workers, source.name)) as chunks,
+            progress_bar("thinning over-long videos", int(stale.sum()), progress) as bar,
+        ):
+            for _, results in chunks:
+                found += results
+                bar.update(len(results))
+        table[stale] = found
+        # The cache may be read-only.
+        with suppress(DHPError), write_output(path, OWN_FILE, "wb", as_private_as=source.manifest) as file:
+            file.write(table.tobytes())
+    return table
+
+
+def _most_frames(
+    source: Source, processor: VisionProcessor, limit: Limit, row: int
+) -> tuple[int, SampleSize, SampleSize]:
+    conversation, infos = source.read(row)
+    rate = processor.frame_rate
+    cap, fitting, refused = 0, SampleSize(0), SampleSize.of(source.index.sizes[row])
+    low, high = rate.fewest, max((rate.count(info) for info in infos), default=0)
+    while low < high:
+        middle = (low + high) // 2
+        size = processor.measure(conversation, infos, middle)
+        if _fits(limit, np.array([size], np.int64))[0]:
+            cap, fitting, low = middle, size, middle + 1
+        else:
+            refused, high = size, middle
+    return cap, fitting, refused

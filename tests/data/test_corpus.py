@@ -23,7 +23,6 @@ from tests.data.helpers import (
     pictures_of,
     text_of,
     video_record,
-    write_image,
     write_manifest,
     write_video,
 )
@@ -53,7 +52,7 @@ def test_thinning_keeps_as_many_frames_as_fit(family, long_tail, processors):
     for most in (200, 300, 150, 200):  # the same rows are over each limit, so a cached answer must not be reused
         corpus = open_manifest(long_tail, processors[family], most, long_samples="thin", bad_samples="skip")
         sample = corpus.sample(1)
-        assert most - 26 < len(sample.tokens) <= most == max(most, corpus.largest()[0])
+        assert most - 26 < len(sample.tokens) <= most
         totals = [sum(frame.tokens for frame in sample.frames), sum(frame.patches for frame in sample.frames)]
         assert corpus.sizes([1]).tolist() == [[len(sample.tokens), *totals]]
         assert len(pictures_of(corpus, 1)) == sum(frame.shape[0] for frame in sample.frames)
@@ -61,16 +60,6 @@ def test_thinning_keeps_as_many_frames_as_fit(family, long_tail, processors):
         assert "1 thinned to fit the pool" in corpus.summary()[-1]
     if family == "qwen3_vl":
         np.testing.assert_array_equal(pictures_of(corpus, 1)[-1], every_frame(long_tail.parent / "clip.mp4")[-1])
-
-
-def test_the_largest_samples(tmp_path, qwen):
-    write_image(tmp_path / "a.png", 256, 256), write_image(tmp_path / "b.png")
-    first = write_manifest(tmp_path, [llava("<image>", image="b.png"), llava("x" * 300)], "a.jsonl")
-    second = write_manifest(tmp_path, [llava("x" * 200), llava("<image>", image="a.png")], "b.jsonl")
-    corpus = open_corpus([(1, str(first)), (1, str(second))], qwen, DataSettings(), progress=False)
-    assert corpus.largest_indices().tolist() == [1, 3]
-    assert corpus.largest().tolist() == [len(corpus.sample(1).tokens), 64, 256]
-    assert corpus.name(3).endswith("b.jsonl:2")
 
 
 def test_a_file_that_breaks_is_named_and_changes_no_size(long_tail, qwen):

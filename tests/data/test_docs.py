@@ -6,7 +6,8 @@ from dataclasses import fields
 from pathlib import Path
 
 from megatron_dhp.cli import main
-from megatron_dhp.data.settings import DataSettings, flag
+from megatron_dhp.config.refusals import flag
+from megatron_dhp.data.settings import DataSettings
 from tests.data.helpers import write_image, write_video
 
 PAGE = (Path(__file__).parents[2] / "docs" / "data.md").read_text(encoding="utf-8")

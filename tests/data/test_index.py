@@ -125,7 +125,7 @@ def test_workers_change_nothing_and_the_fingerprint_follows_the_content(images, 
 @pytest.mark.parametrize("locks", [True, False])
 def test_several_processes_build_at_once(locks, images, qwen, monkeypatch):
     if not locks:
-        monkeypatch.setattr("fcntl.lockf", lambda *_: os.close(-1))
+        monkeypatch.setattr("filelock.FileLock.acquire", lambda *_, **__: os.close(-1))
     results, together = FORK.Queue(), FORK.Barrier(4)
 
     def build():
@@ -136,7 +136,7 @@ def test_several_processes_build_at_once(locks, images, qwen, monkeypatch):
     for process in processes:
         process.start()
     assert {results.get(timeout=60) for _ in processes} == {open_manifest(images, qwen).fingerprint}
-    assert sorted(path.suffix for path in images.parent.glob(".dhp-index/*")) == [".index", ".lock"]
+    assert [path.suffix for path in images.parent.glob(".dhp-index/*") if path.suffix != ".lock"] == [".index"]
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])

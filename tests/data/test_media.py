@@ -197,6 +197,23 @@ def test_exif_orientations(suffix, tmp_path):
         np.testing.assert_array_equal(read(path, [0], "image")[0], upright)
 
 
+def test_an_orientation_after_the_pixels_of_a_png(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    chunk = b"eXIf" + exif.tobytes()[6:]
+    chunk = struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+    data = write_image(path := tmp_path / "a.png", 24, 40).read_bytes()
+    path.write_bytes(data[:-12] + chunk + data[-12:])
+    assert probe(path, "image")[:2] == (40, 24)
+    np.testing.assert_array_equal(read(path, [0], "image")[0], np.rot90(picture(24, 40), -1))
+
+
+def test_a_video_whose_tags_are_not_utf8(tmp_path):
+    path = write_video(tmp_path / "clip.avi", codec="mpeg4")
+    path.write_bytes(path.read_bytes().replace(b"Lavf", b"L\xe4vf"))
+    assert len(read(path, [0, 19])) == 2
+
+
 def test_paths_as_people_write_them(tmp_path, qwen):
     (root := tmp_path / "my média").mkdir()
     write_video(root / "10:30 été %d #1?.mp4"), write_image(root / "sub" / "café.png")

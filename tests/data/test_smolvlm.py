@@ -33,7 +33,9 @@ def check(folder, cases, root, settings=None, **options):
             frames, facts = map(list, zip(*videos, strict=True))
             media = {"videos": frames, "video_metadata": facts, "do_sample_frames": True}
         typed = [
-            {**turn, "content": [{"type": "text", "text": turn["content"]}]} if isinstance(turn["content"], str) else turn
+            {**turn, "content": [{"type": "text", "text": turn["content"]}]}
+            if isinstance(turn["content"], str)
+            else turn
             for turn in case
         ]
         text = theirs.apply_chat_template(typed, tokenize=False)
@@ -74,7 +76,9 @@ def test_the_limit_on_tiles_takes_the_largest_grid_within_it(tiles, along, tmp_p
 
 @pytest.mark.parametrize("model", ["smolvlm", VIDEOS])
 def test_videos(model, tmp_path):
-    clips = [(26, 10, (90, 130))] + ([] if "/" in model else [(2, 10, (64, 64)), (77, 30, (47, 33)), (150, 2, (32, 48))])
+    clips = [(26, 10, (90, 130))] + (
+        [] if "/" in model else [(2, 10, (64, 64)), (77, 30, (47, 33)), (150, 2, (32, 48))]
+    )
     cases = [
         messages(write_video(tmp_path / f"{n}.mp4", frames, size, "mpeg4", rate).name, "What?")
         for n, (frames, rate, size) in enumerate(clips)

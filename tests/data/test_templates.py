@@ -123,7 +123,9 @@ def test_a_conversation_that_the_assistant_opens(tmp_path, with_template):
 
 def test_a_template_that_reads_only_parts(tmp_path, with_template):
     template = each(r"m.role ~ '\n' ~ m.content|map(attribute='text')|join ~ '<eot>'", r"'assistant\n'")
-    assert text_of(corpus_of(tmp_path, [llava()], with_template(template)), 0) == "user\nWhat?<eot>assistant\nThis.<eot>"
+    assert (
+        text_of(corpus_of(tmp_path, [llava()], with_template(template)), 0) == "user\nWhat?<eot>assistant\nThis.<eot>"
+    )
 
 
 def test_a_turn_that_the_template_would_drop(tmp_path, with_template):

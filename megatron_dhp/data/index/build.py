@@ -8,29 +8,29 @@ import tempfile
 from collections import deque
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from megatron_dhp.data.conversation import Conversation, Medium, read_conversation
-from megatron_dhp.data.index.pool import map_in_chunks, progress_bar
-from megatron_dhp.data.index.store import COLUMNS, SizeIndex, write_index
+from megatron_dhp.data.index.store import COLUMNS, Details, Origin, SizeIndex, write_index
 from megatron_dhp.data.manifest import Record, parse_record, record_digest, record_name, scan_records
-from megatron_dhp.data.media.files import file_stamp
-from megatron_dhp.data.media.info import MediaInfo
+from megatron_dhp.data.media.files import MediaInfo, file_stamp
 from megatron_dhp.data.processors import Processor, VisionProcessor
+from megatron_dhp.data.workers import map_in_chunks, progress_bar
 from megatron_dhp.errors import DHPError
+from megatron_dhp.planner.sizes import SampleSize
 
 _UNSURE = -2  # a stamp that no file has
 
 
 class _DamageError(DHPError):
-    """Found by decoding, so a later build from headers has to remember it."""
+    """Damage that only decoding finds, which a later build from headers has to remember."""
 
 
 class _Row(NamedTuple):
     digest: int
-    sizes: tuple[int, int, int]
+    sizes: SampleSize
     details: bytes
     files: dict[str, int]
     notes: list[str]
@@ -46,9 +46,9 @@ class Sizer:
         self._earlier_digests = digests[self._earlier_rows]
 
     def __call__(self, record: Record) -> _Row:
-        digest, sizes, notes = record_digest(record.text), (0, 0, 0), []
+        digest, sizes, notes = record_digest(record.text), SampleSize(0), []
         files: dict[str, int] = {}
-        details: dict[str, Any] = {}
+        details: Details = {}
         try:
             conversation = read_conversation(parse_record(record.text))
             self._processor.check_media(conversation)
@@ -117,13 +117,11 @@ class Sizer:
         return infos
 
 
-def build_index(
-    manifest: str, target: Path, header: dict[str, Any], sizer: Sizer, workers: int | None, bar: bool
-) -> None:
+def build_index(manifest: str, target: Path, origin: Origin, sizer: Sizer, workers: int | None, bar: bool) -> None:
     def place(record: Record) -> str:
         return record_name(manifest, record.line, record.entry)
 
-    digest, seen, done = hashlib.sha256(header["processor"].encode()), set[str](), 0
+    digest, seen, done = hashlib.sha256(origin["processor"].encode()), set[str](), 0
     notes: dict[str, list[int]] = {}  # the count of rows, and the first of them
     with ExitStack() as stack:
         # Nameless files, so that nothing is left behind however the process ends.
@@ -131,7 +129,8 @@ def build_index(
             name: stack.enter_context(tempfile.TemporaryFile(dir=target.parent))
             for name in (*COLUMNS, "paths", "details")
         }
-        chunks = stack.enter_context(closing(map_in_chunks(sizer, scan_records(manifest), workers, place)))
+        sized = map_in_chunks(sizer, scan_records(manifest), workers, place, lambda record: len(record.text))
+        chunks = stack.enter_context(closing(sized))
         title = f"indexing {os.path.basename(manifest)}"
         progress = stack.enter_context(progress_bar(title, os.path.getsize(manifest), bar))
         for records, rows in chunks:
@@ -158,4 +157,4 @@ def build_index(
             done += len(rows)
             progress.update(max(0, records[-1].offset + len(records[-1].text) - progress.n))
         progress.update(max(0, progress.total - progress.n))
-        write_index(target, {**header, "digest": digest.hexdigest(), "notes": notes}, sections)
+        write_index(target, {**origin, "digest": digest.hexdigest(), "notes": notes}, sections, manifest)

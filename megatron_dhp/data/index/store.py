@@ -7,14 +7,15 @@ import shutil
 import weakref
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TypedDict
 
 import numpy as np
 from typing_extensions import Self
 
-from megatron_dhp.data.media.info import MediaInfo
+from megatron_dhp.data.media.files import MediaInfo
 from megatron_dhp.errors import DHPError
-from megatron_dhp.files import atomic_write
+from megatron_dhp.files import OWN_FILE, write_output
+from megatron_dhp.planner.sizes import SampleSize
 
 # Raise it when the layout changes, or anything that decides a size. An index of another version is built again.
 VERSION = 2
@@ -26,20 +27,43 @@ _LONGEST_PATH = 2**16  # bytes, with room for the media root
 COLUMNS = ("lines", "entries", "offsets", "lengths", "digests", "sizes", "detail_ends", "stamps")
 
 
-class SizeIndex:
-    """A row for every record of a manifest. A bad sample has 0 tokens.
+class Origin(TypedDict):
+    """What an index was built from. It is built again when any of this changes."""
 
-    A row's details are JSON: `media` (a MediaInfo each), `files` (path: stamp), `error`, `damage` (an error that
-    only decoding shows), and `text` where the record cannot be read from the manifest by offset. The map is shared
-    by forks and outlives a replaced file.
-    """
+    processor: str  # its digest
+    manifest: int  # its stamp
+    decoders: list[str]  # their versions, since another may read a file that this one cannot
+
+
+class Summary(Origin):
+    digest: str  # of the processor, and of every record with its size
+    notes: dict[str, list[int]]  # for each remark on samples: how many, and the first one's row
+
+
+class _Header(Summary):
+    version: int
+    sections: dict[str, int]  # bytes
+
+
+class Details(TypedDict, total=False):
+    """What a row holds beside its columns."""
+
+    media: list[MediaInfo]
+    files: dict[str, int]  # the stamp of each path that it depends on
+    error: str
+    damage: bool  # the error shows only in decoding
+    text: str  # the record, where it cannot be read from the manifest by offset
+
+
+class SizeIndex:
+    """A row for every record of a manifest; a bad one has 0 tokens. Forks share it, and it outlives a replaced file."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         with open(path, "rb") as file:
             if file.read(len(_MAGIC)) != _MAGIC:
                 raise ValueError("not a size index")
-            self.header: dict[str, Any] = json.loads(file.readline())
+            self.header: _Header = json.loads(file.readline())
             if self.header["version"] != VERSION:
                 raise ValueError("another version")
             offset, self._spans = file.tell(), {}
@@ -52,7 +76,7 @@ class SizeIndex:
             # Paths and details are most of the file. They are read, since mapped pages would stay resident.
             self._descriptor = os.dup(file.fileno())
         weakref.finalize(self, os.close, self._descriptor)
-        self.sizes = self.column("sizes").reshape(-1, 3)
+        self.sizes = self.column("sizes").reshape(-1, len(SampleSize._fields))
 
     @classmethod
     def try_open(cls, path: Path) -> Self | None:
@@ -64,14 +88,14 @@ class SizeIndex:
     def __len__(self) -> int:
         return len(self.sizes)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _reopen, (self.path, self.header["digest"])
 
     def column(self, name: str) -> np.ndarray:
         offset, size = self._spans[name]
         return np.frombuffer(self._data, "<i8", size // 8, offset)
 
-    def details(self, row: int) -> dict[str, Any]:
+    def details(self, row: int) -> Details:
         ends = self.column("detail_ends")
         begin, end = int(ends[row - 1]) if row else 0, int(ends[row])
         details = json.loads(os.pread(self._descriptor, end - begin, self._spans["details"][0] + begin) or b"{}")
@@ -89,11 +113,11 @@ class SizeIndex:
             offset, left, stamps = offset + len(paths) + 1, left - len(paths) - 1, stamps[count:]
 
 
-def write_index(path: Path, header: dict[str, Any], sections: Mapping[str, IO[bytes]]) -> None:
-    """`sections` are the columns, `paths` and `details`, each a file that stands at its end."""
+def write_index(path: Path, header: Summary, sections: Mapping[str, IO[bytes]], manifest: str) -> None:
+    """Writes the index, as private as its manifest. `sections` are the columns, `paths` and `details`, as files."""
     sizes = {name: sections[name].tell() for name in (*COLUMNS, "paths", "details")}
     line = _MAGIC + json.dumps({**header, "version": VERSION, "sections": sizes}).encode()
-    with atomic_write(path, "wb") as file:
+    with write_output(path, OWN_FILE, "wb", as_private_as=manifest) as file:
         file.write(line + b" " * (-(len(line) + 1) % _ALIGNMENT) + b"\n")
         for name in sizes:
             sections[name].seek(0)

@@ -1,16 +1,37 @@
-"""Turns the paths of a manifest into local files, and tells when those have changed."""
+"""Media as files: finding them from a manifest's paths, what the index remembers of them, and seeing them change."""
 
 import os
 import re
 import stat
 import unicodedata
+from typing import NamedTuple
 
 from megatron_dhp.data.conversation import IMAGE_SUFFIXES
 from megatron_dhp.errors import DHPError
 
-MISSING = -1
+MAX_PIXELS = 2**27  # in one picture as stored
+MISSING = -1  # the stamp of a file that is not there
 
 _ADDRESS = re.compile(r"[a-z][a-z0-9+.-]+://|data:[a-z]+/", re.IGNORECASE)
+
+
+class MediaInfo(NamedTuple):
+    """What the index remembers of a medium: enough to size it, and to find its pictures again."""
+
+    height: int  # upright
+    width: int
+    pictures: int = 1  # between the start and the end time
+    fps: float | None = None  # on average; None for an image, and for frames saved at an unknown rate
+    first: int = 0  # pictures before the start time
+    turns: int = 0  # quarter turns, counter-clockwise, that set a video upright
+    times: str = ""  # packed timestamps of the pictures; empty where a video can only be read from its start
+    keys: str = ""  # packed timestamps of the key frames
+    ends_early: bool = False  # by the duration in its header
+
+
+def check_pixels(height: int, width: int) -> None:
+    if height * width > MAX_PIXELS:
+        raise DHPError(f"{width} x {height} is over the limit of {MAX_PIXELS:,} pixels: scale it down")
 
 
 def file_stamp(path: str | bytes) -> int:
@@ -40,7 +61,7 @@ def locate(root: str, written: str, stamps: dict[str, int]) -> str:
 
 
 def require_regular(path: str) -> None:
-    """Opening a pipe or a device could wait for ever."""
+    """Refuses a pipe or a device, since opening one could wait for ever."""
     if not stat.S_ISREG(os.stat(path).st_mode):
         raise DHPError("it is not a regular file")
 

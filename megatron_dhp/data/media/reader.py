@@ -8,9 +8,8 @@ from contextlib import contextmanager
 import numpy as np
 
 from megatron_dhp.data.conversation import IMAGE_SUFFIXES, Medium
-from megatron_dhp.data.media.files import file_stamp, list_frames, locate, require_regular
+from megatron_dhp.data.media.files import MediaInfo, file_stamp, list_frames, locate, require_regular
 from megatron_dhp.data.media.images import probe_image, read_image
-from megatron_dhp.data.media.info import MediaInfo
 from megatron_dhp.data.media.videos import probe_video, read_video
 from megatron_dhp.errors import DHPError
 

@@ -6,22 +6,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
 import av
 import numpy as np
+from av.container import InputContainer
 from av.video.reformatter import VideoReformatter
 
-from megatron_dhp.data.media.info import MAX_PIXELS, MediaInfo, check_pixels
+from megatron_dhp.data.media.files import MAX_PIXELS, MediaInfo, check_pixels
 from megatron_dhp.errors import DHPError
 
 # Containers that hold their own pictures. Playlists (HLS, DASH, concat, SDP) name other files and hosts.
 _CONTAINERS = "mov,matroska,avi,flv,mpegts,mpeg,ogg,asf,gif,apng,h264,hevc,m4v,mpegvideo,ivf,obu,mxf,nut,yuv4mpegpipe"
 _OPTIONS = {"protocol_whitelist": "file", "format_whitelist": _CONTAINERS}
-# Older PyAV refuses a file whose title is not UTF-8 unless told not to; newer PyAV has dropped the argument.
-_LENIENT: dict[str, Any] = {"metadata_errors": "ignore"} if "metadata_errors" in (av.open.__doc__ or "") else {}
-# Newer PyAV would start a thread on every core to convert each clip's colours.
-_ONE_THREAD: dict[str, Any] = {"threads": 1} if "threads" in (VideoReformatter.reformat.__doc__ or "") else {}
 _TOLERANCE = 1e-6  # seconds, so that a picture exactly at the start time is in and one at the end time is out
 
 
@@ -57,15 +53,15 @@ def read_video(path: str, info: MediaInfo, pictures: Sequence[int]) -> Iterator[
     """The given pictures, which ascend, as upright uint8 [height, width, 3]."""
     reformatter = VideoReformatter()
     for frame in _seek_frames(path, info, pictures) if info.times else _count_frames(path, info, pictures):
-        picture = reformatter.reformat(frame, format="rgb24", **_ONE_THREAD).to_ndarray()
+        picture = reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
         yield np.ascontiguousarray(np.rot90(picture, info.turns) if info.turns else picture)
 
 
 @contextmanager
-def _opened(path: str) -> Iterator[tuple[Any, Any]]:
+def _opened(path: str) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     options = {"max_pixels": str(MAX_PIXELS)}
     try:
-        container = av.open(f"file:{path}", options=options, container_options=_OPTIONS, **_LENIENT)
+        container = av.open(f"file:{path}", options=options, container_options=_OPTIONS)
     except (ValueError, EOFError):
         raise DHPError("it is damaged, or not a video in a known container (playlists are refused)") from None
     with container:
@@ -112,9 +108,11 @@ def _rate(seconds: np.ndarray, stated: float) -> float:
     return stated if abs(span * stated - steps) <= 1 else steps / span
 
 
-def _times_from_table(container: Any, stream: Any, first: int) -> tuple[np.ndarray, np.ndarray] | None:
+def _times_from_table(
+    container: InputContainer, stream: av.VideoStream, first: int
+) -> tuple[np.ndarray, np.ndarray] | None:
     """Spares reading a whole MP4 whose header lists evenly spaced pictures, if the file's end bears it out."""
-    entries = getattr(stream, "index_entries", ())
+    entries = stream.index_entries
     if "mp4" not in container.format.name or len(entries) != stream.frames or len(entries) < 2:
         return None
     table = np.array([(e.timestamp, e.is_keyframe, e.is_discard, e.pos + e.size) for e in entries], np.int64)

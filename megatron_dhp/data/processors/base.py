@@ -12,12 +12,13 @@ import numpy as np
 import torch
 
 from megatron_dhp.batch.sample import Frame, Sample
+from megatron_dhp.config.refusals import flag
 from megatron_dhp.data.conversation import Conversation, Json
-from megatron_dhp.data.media.info import MediaInfo
+from megatron_dhp.data.media.files import MediaInfo
 from megatron_dhp.data.processors.pixels import Shown
 from megatron_dhp.data.processors.template import ChatTemplate, find_template
 from megatron_dhp.data.processors.tokenizer import Tokenizer, any_of
-from megatron_dhp.data.settings import DataSettings, flag
+from megatron_dhp.data.settings import DataSettings
 from megatron_dhp.errors import DHPError
 from megatron_dhp.hf_checkpoint import Checkpoint
 from megatron_dhp.planner.sizes import SampleSize
@@ -65,7 +66,7 @@ class Processor:
 
     @cached_property
     def digest(self) -> str:
-        """Changes with anything that changes a sample. Checkpoints record it, so it holds values and no names."""
+        """Identifies whatever decides a sample. Checkpoints record it, so it is made of values and no names."""
         text = _digest([self._template_source, *self._tokenizer.meaning()])
         return _digest([self.family, text, *self.media_settings()])
 

@@ -7,12 +7,13 @@ from dataclasses import astuple, dataclass
 import torch
 from typing_extensions import Self
 
+from megatron_dhp.config.refusals import flag
 from megatron_dhp.data.conversation import Conversation, Medium
-from megatron_dhp.data.media.info import MediaInfo
+from megatron_dhp.data.media.files import MediaInfo
 from megatron_dhp.data.processors.base import Processor
 from megatron_dhp.data.processors.pixels import PixelFormat, Shown
 from megatron_dhp.data.processors.tokenizer import require_packages
-from megatron_dhp.data.settings import DataSettings, flag
+from megatron_dhp.data.settings import DataSettings
 from megatron_dhp.errors import DHPError
 from megatron_dhp.hf_checkpoint import Checkpoint, ConfigSection
 

@@ -9,7 +9,7 @@ import torch
 
 from megatron_dhp.batch.sample import Frame
 from megatron_dhp.data.conversation import Medium
-from megatron_dhp.data.media.info import MediaInfo
+from megatron_dhp.data.media.files import MediaInfo
 from megatron_dhp.data.processors.pixels import CLIP_MEAN, CLIP_STD, PixelFormat, Shown, Size, View
 from megatron_dhp.data.processors.vision import FRAME_SETTINGS, FrameRate, VisionProcessor, bounds, processor_configs
 from megatron_dhp.data.settings import DataSettings

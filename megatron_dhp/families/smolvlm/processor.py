@@ -6,7 +6,7 @@ from datetime import timedelta
 import numpy as np
 
 from megatron_dhp.data.conversation import Json, Medium
-from megatron_dhp.data.media.info import MediaInfo
+from megatron_dhp.data.media.files import MediaInfo
 from megatron_dhp.data.processors.pixels import PixelFormat, Shown, Size, View
 from megatron_dhp.data.processors.tokenizer import require_packages
 from megatron_dhp.data.processors.vision import FRAME_SETTINGS, FrameRate, VisionProcessor, bounds, processor_configs
@@ -44,9 +44,8 @@ class SmolVLMProcessor(VisionProcessor):
         self.video_format = PixelFormat.from_config(videos, (0.5,), (0.5,), "lanczos")
         self._tile = _tile(checkpoint, images)
         self._longest = images.section("size").count("longest_edge", default=4 * _DEFAULT_TILE)
-        self._most_tiles = settings.image_max_tiles or (
-            _WIDEST_GRID**2 if images.get("do_image_splitting", True) else 1
-        )
+        splits = images.get("do_image_splitting", True)
+        self._most_tiles = min(settings.image_max_tiles or (math.inf if splits else 1), _WIDEST_GRID**2)
         self._enlarged = math.isqrt(min(settings.image_max_tiles or 0, _WIDEST_GRID**2)) * self._tile.size[0]
 
         sampling = videos.section("video_sampling")
