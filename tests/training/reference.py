@@ -43,7 +43,7 @@ def model_inputs(corpus, index, config):
 
 
 def train_reference(folder, manifest, *, steps=STEPS, frozen=(), batches=None, without_loss=()):
-    """Each step's loss, gradient norm and token count, and for the first step every gradient.
+    """Each step's loss, gradient norm and token count, for the first step every gradient, for the last the weights.
 
     `frozen` are parts of parameter names. `batches` gives each step's (start, count) in the stream of samples.
     """
@@ -70,4 +70,5 @@ def train_reference(folder, manifest, *, steps=STEPS, frozen=(), batches=None, w
             results[0]["gradients"] = {name.removeprefix("model."): p.grad.clone() for name, p in learning.items()}
         results[-1]["grad_norm"] = torch.nn.utils.clip_grad_norm_(learning.values(), 1.0).item()
         optimizer.step()
+    results[-1]["weights"] = {name: parameter.detach() for name, parameter in model.named_parameters()}
     return results

@@ -1,0 +1,1 @@
+from tests.training.conftest import checkpoint, manifest, oracle  # noqa: F401
