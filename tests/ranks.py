@@ -4,15 +4,19 @@ import fcntl
 import multiprocessing
 import os
 import pickle
+import re
 import socket
 import sys
 import tempfile
 import time
 import traceback
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cache
 from multiprocessing.connection import wait
 from pathlib import Path
+
+import pytest
 
 os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", GLOO_SOCKET_IFNAME="lo")
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
@@ -29,9 +33,24 @@ class Outcome:
     output: str = ""
 
 
-@contextmanager
+QUICK = "MEGATRON_DHP_QUICK_TESTS"  # the variable that `pytest --quick` sets
+_TRAINING_FLAGS = re.compile(r"--(lr|dhp-cpu)\b")
+
+
+def skip_training_if_quick():
+    if os.environ.get(QUICK):
+        pytest.skip("--quick runs no training job")
+
+
 def one_job_at_a_time():
-    """Small machines cannot hold two jobs, so parallel test sessions take turns."""
+    """For a training job that starts its own ranks. Begin its time limit inside."""
+    skip_training_if_quick()
+    return _turn()
+
+
+@contextmanager
+def _turn():
+    """Small machines cannot hold two jobs of several ranks, so parallel test sessions take turns."""
     with open(Path(tempfile.gettempdir(), "megatron-dhp-ranks.lock"), "a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
@@ -58,9 +77,20 @@ def _rank_main(function, args, environment, stem):
     os._exit(int(outcome.error is not None))
 
 
+@cache
+def _wait_for_imports():
+    """So that they take up neither a job's turn nor its time limit."""
+    process = _CONTEXT.Process()
+    process.start()
+    process.join()
+
+
 def launch(function, ranks, *args, timeout=180, grace=10):
     """Every rank's `Outcome`, under torchrun's environment variables. Ranks get `grace` seconds after a failure."""
-    with one_job_at_a_time(), tempfile.TemporaryDirectory() as folder:
+    if _TRAINING_FLAGS.search(" ".join(map(str, args))):
+        skip_training_if_quick()
+    _wait_for_imports()
+    with _turn() if ranks > 1 else nullcontext(), tempfile.TemporaryDirectory() as folder:
         shared = dict(MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port(), WORLD_SIZE=ranks, LOCAL_WORLD_SIZE=ranks)
         stems = [f"{folder}/{rank}" for rank in range(ranks)]
         processes = []

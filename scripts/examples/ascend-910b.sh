@@ -1,14 +1,14 @@
 #!/usr/bin/env bash
 # Qwen3-VL on 1, 2, 4 or 8 nodes of 8 Ascend 910B NPUs. Run it on every node:
 #   NODES=8 NODE_RANK=0 MASTER_ADDR=first-node scripts/examples/ascend-910b.sh MANIFEST OUTPUT_DIR [FLAGS...]
-# It needs CANN, torch_npu, and MindSpeed from source with the megatron-core that it pairs with (0.17.1).
+# docs/ascend.md lists the software that it needs.
 # pretrain_vlm.py imports MindSpeed's adaptor itself. Leave MindSpeed's own context-parallel options off.
 set -eo pipefail
 usage="usage: $0 MANIFEST OUTPUT_DIR [FLAGS...]"
 manifest=${1:?$usage} output=${2:?$usage}
 shift 2
 
-cann=${CANN_ENV:-/usr/local/Ascend/ascend-toolkit/set_env.sh}
+cann=${CANN_ENV:-/usr/local/Ascend/cann/set_env.sh}
 if [[ -f $cann ]]; then source "$cann"; fi
 
 export CUDA_DEVICE_MAX_CONNECTIONS=1  # Megatron checks it on NPUs too

@@ -1,0 +1,20 @@
+"""For `scripts/test.sh --floors tests/floors/training_cases.py`: every family trains on the oldest supported stack."""
+
+import pytest
+
+from megatron_dhp import registry
+from tests.training.conftest import checkpoint, manifest, oracle  # noqa: F401
+from tests.training.jobs import assert_same_training, flags_for, train
+
+FAMILIES = {family.tiny: model_type for model_type, family in registry.families().items() if family.tiny}
+
+
+@pytest.mark.parametrize("model_type", FAMILIES.values())
+def test_three_ranks_match_transformers(model_type, checkpoint, manifest, oracle, tmp_path):  # noqa: F811
+    model, data = checkpoint(model_type), manifest
+    if registry.families()[model_type].tower is None:
+        data = tmp_path / "text.jsonl"
+        data.write_text("".join(line for line in manifest.read_text().splitlines(True) if "media/" not in line))
+    run = train(3, flags_for(model, data, tmp_path / "log", steps=2))
+    assert len(run.steps) == 2 and max(len(group["ranks"]) for group in run.groups()) > 1
+    assert_same_training(run.steps, oracle(model, data, steps=2).steps)
