@@ -4,7 +4,7 @@ import math
 import re
 import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, TypeAlias
 
 from megatron_dhp.errors import DHPError
@@ -30,12 +30,34 @@ _LOSS_KEYS = ("loss", "weight")
 
 
 @dataclass(frozen=True, slots=True)
+class Sampling:
+    """How a row asks for one of its media to be sampled. Each value that is given goes before the flags."""
+
+    min_pixels: int | None = None  # in one resized picture: the image, or each frame
+    max_pixels: int | None = None
+    total_pixels: int | None = None  # the most in all frames together
+    resized_height: int | None = None  # given with resized_width, or not at all
+    resized_width: int | None = None
+    min_tiles: int | None = None
+    max_tiles: int | None = None
+    nframes: int | None = None  # exactly so many frames, if the video has them; never given with sample_fps
+    sample_fps: float | None = None
+    min_frames: int | None = None
+    max_frames: int | None = None
+
+    def given(self) -> list[str]:
+        """The names of the values that the row gives, which are also keys that users write."""
+        return [each.name for each in fields(self) if getattr(self, each.name) is not None]
+
+
+@dataclass(frozen=True, slots=True)
 class Medium:
     kind: str  # "image" or "video"
     source: str | tuple[str, ...]  # a file or a folder, or a list of frames
     start: float = 0.0  # seconds
     end: float = math.inf
     fps: float | None = None  # the rate at which a folder or list of frames was saved
+    sampling: Sampling = Sampling()
 
 
 @dataclass
