@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from megatron_dhp.errors import DHPError
-from megatron_dhp.files import MAX_TEXT_BYTES, FilePath, OutputKind, check_output, write_output
+from megatron_dhp.files import MAX_TEXT_BYTES, FilePath
+from megatron_dhp.outputs import OutputKind, check_output, write_output
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from megatron_dhp.errors import DHPError
-from megatron_dhp.files import check_output, is_stream, json_kind, load_json, write_output
+from megatron_dhp.files import load_json
+from megatron_dhp.outputs import check_output, is_stream, json_kind, write_output
 from megatron_dhp.planner import SOLVERS, Problem, bound_seconds, check_fit, solve, step_seconds
 from megatron_dhp.planner.sizes import SizeTable
 from megatron_dhp.planner.solvers import check_step

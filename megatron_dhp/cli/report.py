@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from megatron_dhp.files import is_stream
+from megatron_dhp.outputs import is_stream
 from megatron_dhp.pictures import NEEDS_MATPLOTLIB, can_draw
 from megatron_dhp.planner import SizeTable, step_seconds
 from megatron_dhp.planner.timing import idle_share

@@ -15,7 +15,7 @@ from megatron_dhp.data.processors import Processor, VisionProcessor
 from megatron_dhp.data.settings import DataSettings
 from megatron_dhp.data.workers import map_in_chunks, progress_bar
 from megatron_dhp.errors import DHPError
-from megatron_dhp.files import OWN_FILE, write_output
+from megatron_dhp.outputs import OWN_FILE, write_output
 from megatron_dhp.planner.sizes import SampleSize, SizeTable
 
 Limit: TypeAlias = Callable[[np.ndarray], np.ndarray]  # sizes, as `Corpus.sizes` gives them, to bool [n]: which fit

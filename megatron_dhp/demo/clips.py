@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megatron_dhp.errors import DHPError
-from megatron_dhp.files import OWN_FILE, write_output
+from megatron_dhp.outputs import OWN_FILE, write_output
 
 _COLOURS = {"red": (220, 40, 40), "green": (40, 190, 70), "blue": (50, 90, 230), "yellow": (235, 215, 50)}
 _GROUNDS = {"black": (15, 15, 15), "white": (240, 240, 240)}

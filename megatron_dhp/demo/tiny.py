@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 from megatron_dhp import registry
 from megatron_dhp.demo.clips import WORDS
 from megatron_dhp.errors import DHPError
-from megatron_dhp.files import OWN_FILE, FilePath, write_output
+from megatron_dhp.files import FilePath
 from megatron_dhp.models.tiny import TinyModel
+from megatron_dhp.outputs import OWN_FILE, write_output
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from megatron_dhp.batch.steps import Step
 from megatron_dhp.errors import DHPError
-from megatron_dhp.files import atomic_write
+from megatron_dhp.outputs import OWN_FILE, write_output
 from megatron_dhp.planner import Group, Problem, group_seconds
 
 FORMAT_VERSION = 1
@@ -198,7 +198,7 @@ def _finite(value: SupportsFloat | None) -> float | None:
 
 def _drop_steps_from(number: int, path: Path) -> None:
     """Keeps the steps before a resumed run's checkpoint. A line cut short by a crash goes too."""
-    with path.open(errors="replace") as old, atomic_write(path) as new:
+    with path.open(errors="replace") as old, write_output(path, OWN_FILE) as new:
         for line in old:
             try:
                 if json.loads(line)["step"] < number:

@@ -14,7 +14,8 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from typing_extensions import Self
 
 from megatron_dhp.errors import DHPError
-from megatron_dhp.files import OWN_FILE, load_json, read_text, write_output
+from megatron_dhp.files import load_json, read_text
+from megatron_dhp.outputs import OWN_FILE, write_output
 
 _ORIGIN, _ORIGIN_VERSION = "megatron_dhp.json", 1
 _LATEST = "latest_checkpointed_iteration.txt"

@@ -3,7 +3,8 @@
 import numpy as np
 
 from megatron_dhp.errors import DHPError
-from megatron_dhp.files import FilePath, check_output
+from megatron_dhp.files import FilePath
+from megatron_dhp.outputs import check_output
 from megatron_dhp.pipeline.costs import Floats, SiteCosts
 from megatron_dhp.pipeline.limits import check_job, check_sites, explain_failure
 from megatron_dhp.pipeline.messages import (

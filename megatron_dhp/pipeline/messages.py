@@ -11,7 +11,8 @@ from pydantic import Field
 
 from megatron_dhp.config.values import Count, Wanted, brief, convert
 from megatron_dhp.errors import DHPError
-from megatron_dhp.files import FilePath, OutputKind, json_kind, load_json, write_output
+from megatron_dhp.files import FilePath, load_json
+from megatron_dhp.outputs import OutputKind, json_kind, write_output
 from megatron_dhp.pipeline.costs import Floats
 from megatron_dhp.pipeline.problem import PipelineJob
 from megatron_dhp.pipeline.search import Cut

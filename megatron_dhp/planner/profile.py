@@ -10,7 +10,8 @@ from typing_extensions import Self, TypedDict
 
 from megatron_dhp.config.values import Amount, Between, Count, Positive, brief, check_fields, convert
 from megatron_dhp.errors import DHPError
-from megatron_dhp.files import FilePath, check_output, json_kind, load_json, write_output
+from megatron_dhp.files import FilePath, load_json
+from megatron_dhp.outputs import check_output, json_kind, write_output
 from megatron_dhp.planner.cost import CostModel
 from megatron_dhp.planner.shapes import ModelShape
 

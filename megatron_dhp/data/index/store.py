@@ -14,7 +14,7 @@ from typing_extensions import Self
 
 from megatron_dhp.data.media.files import MediaInfo
 from megatron_dhp.errors import DHPError
-from megatron_dhp.files import OWN_FILE, write_output
+from megatron_dhp.outputs import OWN_FILE, write_output
 from megatron_dhp.planner.sizes import SampleSize
 
 # Raise it when the layout changes, or anything that decides a size. An index of another version is built again.

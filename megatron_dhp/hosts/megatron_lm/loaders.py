@@ -13,10 +13,11 @@ from megatron.training import get_args
 
 from megatron_dhp.data.loaders.read_ahead import LoaderSteps, check_readers
 from megatron_dhp.errors import DHPError
-from megatron_dhp.files import OWN_FILE, load_json, write_output
+from megatron_dhp.files import load_json
 from megatron_dhp.hosts.handlers import SPLITS, sample_ranges
 from megatron_dhp.hosts.megatron_lm.run import MegatronRun, PlannedDataset
 from megatron_dhp.mcore.older_core import train_state
+from megatron_dhp.outputs import OWN_FILE, write_output
 
 _NOTE = "dhp_loader.json"  # beside the loaders' own states, which stay as Megatron without DHP reads them
 

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_dhp.errors import DHPError
-from megatron_dhp.files import atomic_write
+from megatron_dhp.outputs import OWN_FILE, write_output
 from megatron_dhp.runtime.device import accelerator, backend_for
 from megatron_dhp.runtime.groups import RankPool
 from megatron_dhp.runtime.kernels import select_kernel
@@ -131,5 +131,5 @@ def _say(line: object) -> None:
 def _save(path: str, header: dict[str, Any], findings: list[Finding], *, finished: bool) -> None:
     # A pipe or a terminal gets the report once.
     if finished or os.path.isfile(path) or not os.path.exists(path):
-        with atomic_write(path) as stream:
+        with write_output(path, OWN_FILE) as stream:
             json.dump(report.as_json(header, findings, finished=finished), stream, indent=1)
