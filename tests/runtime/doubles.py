@@ -169,7 +169,7 @@ def _te_problem(a):
     return a.q, a.k, a.v, *bounds, causal, a.attn_scale or a.q.shape[2] ** -0.5
 
 
-def te_modules(*, recent, cudnn=(9, 12, 0)):
+def te_modules(*, recent, cudnn=(9, 18, 0)):
     """Release 2.20, or 2.4 to 2.14."""
     first = "max_seqlen_q, max_seqlen_kv, cu_seqlens_q, cu_seqlens_kv, q, k, v"
     last = (
@@ -197,6 +197,7 @@ def te_modules(*, recent, cudnn=(9, 12, 0)):
     backends = {"F16_arbitrary_seqlen": "arbitrary"}
     fused = {"fused_attn_fwd": fused_attn_fwd, "fused_attn_bwd": fused_attn_bwd, "FusedAttnBackend": backends}
     return {
+        "transformer_engine": {"__version__": "2.20.2" if recent else "2.4.0"},
         "transformer_engine.pytorch.cpp_extensions.fused_attn": fused,
         "transformer_engine.pytorch.utils": {"get_cudnn_version": lambda: cudnn},
         "transformer_engine.pytorch.constants": {"TE_DType": {dtype: str(dtype) for dtype in HALVES}},
@@ -216,7 +217,7 @@ def _npu_problem(a, scale):
     return a.query, a.key, a.value, [0, *a.actual_seq_qlen], [0, *a.actual_seq_kvlen], causal, scale
 
 
-def npu_modules():
+def npu_modules(deterministic=False):
     options = (
         "pse=None, padding_mask=None, atten_mask=None, {scale}=1.0, keep_prob=1.0, pre_tockens=INT_MAX, "
         "next_tockens=INT_MAX, inner_precise=0, prefix=None, actual_seq_qlen=None, actual_seq_kvlen=None, "
@@ -240,6 +241,7 @@ def npu_modules():
         for statistic in (a.softmax_max, a.softmax_sum):
             assert statistic.shape == (len(a.query), a.head_num, 8) and statistic.is_contiguous()
             assert statistic.equal(statistic[..., :1].expand_as(statistic))
+        assert torch.are_deterministic_algorithms_enabled() == deterministic, "it follows torch's global setting"
         stored = (a.softmax_max + a.softmax_sum.log())[..., 0]
         lse = torch.cat([stored[i:j].reshape(a.head_num, -1) for i, j in pairwise([0, *a.actual_seq_qlen])], 1)
         return *attend_backward(a.dy, a.attention_in, lse, *_npu_problem(a, a.scale_value)), None, None

@@ -13,6 +13,7 @@ from megatron_dhp.runtime.layout import PackLayout
 from megatron_dhp.tools.verify.parity import shard
 from megatron_dhp.tools.verify.stand_ins import cut_off_pool, on_threads
 from tests.runtime.cases import ACCELERATOR, CPU, MANY_SHORT, needs_cuda, reference_for
+from tests.runtime.doubles import ADAPTERS, doubled_kernel
 
 EVERYWHERE = [(CPU, torch.float32)] + [(ACCELERATOR, d) for d in (torch.float32, torch.bfloat16) if ACCELERATOR]
 
@@ -74,18 +75,31 @@ def test_any_strides_and_inputs_left_alone(device, dtype, ring):
     assert all(map(torch.equal, awkward, qkv))
 
 
-@pytest.mark.parametrize(("a2a", "ring"), [(1, 1), (1, 3), (2, 2)])
-def test_padding_gets_no_gradient(a2a, ring):
-    reference = reference_for((7, 2), torch.float32, CPU)
-    kernel = select_kernel(device=CPU, dtype=torch.float32, head_dim=16)
+@pytest.mark.parametrize("adapter", ["cpu", *ADAPTERS])
+@pytest.mark.parametrize(("a2a", "ring"), [(1, 1), (1, 3), (2, 1), (2, 2)])
+def test_padding_contributes_nothing_whatever_it_holds(monkeypatch, adapter, a2a, ring):
+    """Every bit of every result is as with zeros there. Some members hold no real row of the short samples."""
+    lengths, dtype = (7, 1, 2, 3, 4, 401), torch.float16
+    if adapter == "cpu":
+        kernel = select_kernel(device=CPU, dtype=dtype, head_dim=16)
+    else:
+        kernel = doubled_kernel(monkeypatch, adapter, dtype, 16).for_small_blocks()
+    inputs = reference_for(lengths, dtype, CPU, heads=4, kv_heads=2).inputs
 
     def member(pool):
-        layout = PackLayout((7, 2), pool.size, pool.rank, multiple=16)
-        *qkv, dout = (tensor.requires_grad_() for tensor in shard(reference.inputs, layout))
-        out = packed_attention(*qkv, AttentionPack(layout, pool.view(range(pool.size), a2a)), kernel=kernel)
-        return sum(gradient[layout.source() < 0].abs().sum() for gradient in torch.autograd.grad(out, qkv, dout))
+        layout = PackLayout(lengths, pool.size, pool.rank, multiple=64)
+        pack, padding = AttentionPack(layout, pool.view(range(pool.size), a2a)), torch.from_numpy(layout.source() < 0)
+        # NaN, both infinities and the largest number, side by side in every row.
+        poison = torch.tensor([torch.nan, torch.inf, -torch.inf, torch.finfo(dtype).max], dtype=dtype).repeat(4)
+        results = []
+        for filler in (torch.zeros_like(poison), poison):
+            *qkv, dout = (filler.where(padding[:, None, None], t).requires_grad_() for t in shard(inputs, layout))
+            out = packed_attention(*qkv, pack, kernel=kernel)
+            results.append([out, *torch.autograd.grad(out, qkv, dout)])
+        clean, poisoned = results
+        return all(map(torch.equal, clean, poisoned)) and not any(each[padding].any() for each in poisoned[1:])
 
-    assert not any(on_threads(member, a2a * ring, CPU))
+    assert all(on_threads(member, a2a * ring, CPU))
 
 
 def test_only_local_rows_are_kept_for_backward():

@@ -1,16 +1,21 @@
 """Choosing a kernel, torch's CUDA schemas, and the fused merge."""
 
+import functools
 import os
 import subprocess
 import sys
+import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from megatron_dhp import DHPError
+from megatron_dhp.config.dhp import KERNEL_NAMES
 from megatron_dhp.runtime.attention import AttentionPack, packed_attention
-from megatron_dhp.runtime.kernels import KERNEL_NAMES, select, select_kernel
-from megatron_dhp.runtime.kernels.base import Workload
+from megatron_dhp.runtime.kernels import select, select_kernel, trial
+from megatron_dhp.runtime.kernels.ascend import AscendKernel
+from megatron_dhp.runtime.kernels.base import UnfitError, Workload
 from megatron_dhp.runtime.kernels.cudnn import TorchCudnnKernel, _round_size
 from megatron_dhp.runtime.kernels.dense import EfficientKernel
 from megatron_dhp.runtime.kernels.flash import TorchFlashKernel
@@ -18,7 +23,7 @@ from megatron_dhp.runtime.kernels.vendor import VendorFunction
 from megatron_dhp.runtime.layout import PackLayout
 from megatron_dhp.tools.verify.stand_ins import cut_off_pool
 from tests.runtime import doubles
-from tests.runtime.cases import CPU, MANY_SHORT
+from tests.runtime.cases import ACCELERATOR, CPU, MANY_SHORT, needs_accelerator
 
 FLASH2, FLASH3 = doubles.flash2_modules(), doubles.flash3_modules(released=True)
 TE = doubles.te_modules(recent=True)
@@ -42,7 +47,7 @@ def choose(monkeypatch):
 
 
 def test_names_and_layout_need_no_torch():
-    code = "import sys, megatron_dhp.runtime.layout; from megatron_dhp.runtime.kernels import KERNEL_NAMES; "
+    code = "import sys, megatron_dhp.runtime.layout; from megatron_dhp.config.dhp import KERNEL_NAMES; "
     subprocess.run([sys.executable, "-c", code + "sys.exit('torch' in sys.modules)"], check=True, timeout=60)
     assert ("auto", *(kind.name for kind in select.FASTEST_FIRST)) == KERNEL_NAMES
 
@@ -59,7 +64,12 @@ def test_names_and_layout_need_no_torch():
         ("flash2", FLASH2 | FLASH3 | TE, {"capability": (8, 0)}),
         ("te", FLASH2 | TE, {"capability": (8, 0), "name": "te"}),
         ("torch-flash", TE, {"capability": (12, 0)}),
-        ("torch-cudnn", doubles.te_modules(recent=False, cudnn=(9, 5, 1)), {}),
+        ("torch-cudnn", doubles.te_modules(recent=False, cudnn=(9, 5, 1)), {"capability": (10, 0)}),
+        ("torch-cudnn", doubles.te_modules(recent=True, cudnn=(9, 17, 1)), {}),
+        ("te", doubles.te_modules(recent=True, cudnn=(9, 17, 1)), {"capability": (10, 0)}),
+        ("torch-flash", doubles.te_modules(recent=True, cudnn=(9, 24, 0)), {"deterministic": True}),
+        ("torch-flash", doubles.te_modules(recent=False, cudnn=(9, 25, 0)), {"deterministic": True}),
+        ("te", doubles.te_modules(recent=True, cudnn=(9, 25, 0)), {"deterministic": True}),
         ("torch-efficient", FLASH2 | FLASH3 | TE, {"dtype": torch.float32}),
         ("torch-efficient", FLASH2, {"capability": (7, 0), "dtype": torch.float16}),
         ("torch-efficient", FLASH2, {"head_dim": 320}),
@@ -84,6 +94,17 @@ def test_an_unfit_kernel_is_refused_with_the_reason(choose, options, message):
         choose({}, **options)
 
 
+def test_naming_transformer_engine_does_not_get_past_a_faulty_cudnn(choose):
+    with pytest.raises(DHPError, match=r"te needs cuDNN 9\.18 or newer on Hopper"):
+        choose(doubles.te_modules(recent=True, cudnn=(9, 17, 1)), name="te")
+
+
+def test_ascend_is_asked_for_determinism(monkeypatch):
+    doubles.install(monkeypatch, doubles.npu_modules(deterministic=True))
+    kernel = doubles.on_cpu(AscendKernel)(Workload(device=CPU, dtype=torch.float32, head_dim=16, deterministic=True))
+    assert trial.trial_faults(kernel) == [] and not torch.are_deterministic_algorithms_enabled()
+
+
 def test_a_kernel_for_another_device_is_refused():
     with pytest.raises(DHPError, match="npu runs on npu only"):
         select_kernel("npu", device=CPU, dtype=torch.float32, head_dim=16)
@@ -101,6 +122,51 @@ def test_a_release_that_silently_differs_fails_its_trial(choose, caplog, change)
         choose(modules, name="flash3")
 
 
+def test_a_backward_that_reads_an_uncleared_workspace_fails_its_trial(choose, monkeypatch, caplog):
+    """Only in an unmasked block, and right as long as the memory that it is given is fresh."""
+    modules, workspace = doubles.te_modules(recent=True), torch.zeros(2, dtype=torch.uint8)
+    fused = modules["transformer_engine.pytorch.cpp_extensions.fused_attn"]
+
+    @functools.wraps(backward := fused["fused_attn_bwd"])
+    def faulty(**arguments):
+        dq, dk, *rest = backward(**arguments)
+        return dq, dk + workspace.view(dk.dtype) if arguments["attn_mask_type"] == "padding" else dk, *rest
+
+    fused["fused_attn_bwd"] = faulty
+    assert choose(modules) == "te"
+    monkeypatch.setattr(trial, "fill_free_memory", lambda device, byte: workspace.fill_(byte))
+    assert choose(modules) == "torch-cudnn" and "te failed its trial and is not used: dk is off by inf" in caplog.text
+    assert not workspace.any(), "training should not inherit the NaN"
+
+
+def test_every_free_block_of_the_device_is_asked_for_at_once(monkeypatch):
+    """Against the documented form of `torch.cuda.memory_snapshot`."""
+    megabyte, asked, alive = 2**20, [], weakref.WeakSet()
+
+    def segment(device, kind, *sizes):
+        blocks = [{"size": abs(size), "state": "inactive" if size > 0 else "active_allocated"} for size in sizes]
+        return {"device": device, "segment_type": kind, "blocks": blocks}
+
+    def full(shape, byte, dtype, device):
+        asked.append((*shape, byte, len(alive)))
+        alive.add(tensor := torch.empty(0))
+        return tensor
+
+    snapshot = [segment(1, "large", -7, 90 * megabyte, -9, 3 * megabyte), segment(1, "small", -512, megabyte + 1024)]
+    allocator = SimpleNamespace(memory_snapshot=lambda: [*snapshot, segment(0, "large", 5)], empty_cache=lambda: None)
+    monkeypatch.setattr(trial, "torch", SimpleNamespace(cuda=allocator, full=full, uint8=torch.uint8))
+    trial.fill_free_memory(torch.device("cuda", 1), 0xFF)
+    sizes = [90 * megabyte, 64 * megabyte, 3 * megabyte, *[megabyte] * 9, 1024]
+    assert asked == [(size, 0xFF, earlier) for earlier, size in enumerate(sizes)] and not alive
+
+
+@needs_accelerator
+@pytest.mark.parametrize("size", [100, 3_000_000])
+def test_the_next_allocation_holds_nan(size):
+    trial.fill_free_memory(ACCELERATOR, 0xFF)
+    assert torch.empty(size, device=ACCELERATOR).isnan().all()
+
+
 def test_choosing_leaves_the_random_generator_alone():
     state = torch.get_rng_state()
     with torch.inference_mode():
@@ -113,7 +179,29 @@ def test_the_signature_of_a_real_custom_op_is_found():
     def shift(x: torch.Tensor, unused: torch.Tensor | None, by: int = 0) -> torch.Tensor:
         return x + by
 
-    assert VendorFunction(shift)(x=torch.ones(1), by=2, unknown=3).item() == 3
+    assert VendorFunction(shift)(x=torch.ones(1), by=2).item() == 3
+
+
+@pytest.mark.parametrize("keyword", [{"softcap": 30.0}, {"softcap": None}, {"window_size_left": -1}])
+def test_a_keyword_that_the_vendor_lacks_is_never_dropped(keyword):
+    def attend(q, is_causal=False, **ignored):
+        return q, is_causal
+
+    function = VendorFunction(attend, renamed={"causal": "is_causal"}, implied={"softcap": 0.0})
+    assert function(q=1, causal=True, softcap=0.0) == (1, True)
+    with pytest.raises(UnfitError, match=f"needs the parameter {next(iter(keyword))}, which the installed attend"):
+        function(q=1, **keyword)
+
+
+def test_a_release_without_a_parameter_is_passed_over(choose):
+    """The trial could not tell that this backward has no deterministic mode."""
+    modules = doubles.flash3_modules(released=True)
+    backward = modules["flash_attn_interface"]["_flash_attn_backward"]
+    kept = [each for each in backward.__signature__.parameters.values() if each.name != "deterministic"]
+    backward.__signature__ = backward.__signature__.replace(parameters=kept)
+    assert choose(modules, deterministic=True) == "torch-flash"
+    with pytest.raises(DHPError, match="flash3 needs the parameter deterministic"):
+        choose(modules, name="flash3", deterministic=True)
 
 
 @pytest.mark.parametrize(

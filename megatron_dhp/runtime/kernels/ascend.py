@@ -98,16 +98,17 @@ class AscendKernel(BlockKernel):
             stored = torch.empty_like(values).index_copy_(0, call.places(heads), values)
             # The kernel divides exp(score - maximum) by the sum, so the log-sum-exp and 1 stand for the two.
             maximum = stored.view(-1, heads, 1).expand(-1, -1, _STATISTIC_COPIES).contiguous()
-            gradients = self._torch_npu.npu_fusion_attention_grad(
-                *(tensor.contiguous() for tensor in (q[rows], k[call.keys], v[call.keys], dout[rows])),
-                heads,
-                "TND",
-                softmax_max=maximum,
-                softmax_sum=torch.ones_like(maximum),
-                attention_in=out[rows],
-                scale_value=scale,
-                **self._arguments(call, block.causal),
-            )
+            with self._torch_determinism():
+                gradients = self._torch_npu.npu_fusion_attention_grad(
+                    *(tensor.contiguous() for tensor in (q[rows], k[call.keys], v[call.keys], dout[rows])),
+                    heads,
+                    "TND",
+                    softmax_max=maximum,
+                    softmax_sum=torch.ones_like(maximum),
+                    attention_in=out[rows],
+                    scale_value=scale,
+                    **self._arguments(call, block.causal),
+                )
             results.append(gradients[:3])
         dq, dk, dv = map(_joined, zip(*results, strict=True))
         return dq, dk, dv

@@ -100,7 +100,7 @@ class BlockKernel(ABC):
 
     @contextlib.contextmanager
     def _torch_determinism(self) -> Iterator[None]:
-        """torch's own kernels take this from a global setting, and ignore it in the warn-only mode."""
+        """torch's and torch_npu's kernels take this from a global setting, and ignore it in the warn-only mode."""
         enabled = torch.are_deterministic_algorithms_enabled()
         warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
         switch = self.workload.deterministic and (warn_only or not enabled)
