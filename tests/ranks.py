@@ -98,17 +98,31 @@ def launch(function, ranks, *args, timeout=180, grace=10):
             environment = {k: str(v) for k, v in dict(shared, RANK=rank, LOCAL_RANK=rank).items()}
             processes.append(_CONTEXT.Process(target=_rank_main, args=(function, args, environment, stem)))
             processes[-1].start()
-        deadline = time.monotonic() + timeout
         try:
-            while (alive := [p.sentinel for p in processes if p.is_alive()]) and time.monotonic() < deadline:
-                wait(alive, deadline - time.monotonic())
-                if any(process.exitcode for process in processes):
-                    deadline = min(deadline, time.monotonic() + grace)
+            _await_end(processes, timeout, grace)
         finally:
             for process in processes:
                 process.kill()
                 process.join()
         return [_outcome(stem, process) for stem, process in zip(stems, processes, strict=True)]
+
+
+def _await_end(processes, timeout, grace):
+    """Time in which a rank waits for a core does not count, so a busy machine is not taken for a hang."""
+    start, starved, elapsed = time.monotonic(), 0, 0
+    while (alive := [process for process in processes if process.is_alive()]) and elapsed < timeout:
+        starved = max(starved, *map(_seconds_without_a_core, alive))
+        wait([process.sentinel for process in alive], 0.5)
+        elapsed = time.monotonic() - start - starved
+        if any(process.exitcode for process in processes):
+            timeout = min(timeout, elapsed + grace)
+
+
+def _seconds_without_a_core(process):
+    try:
+        return int(Path(f"/proc/{process.pid}/schedstat").read_text().split()[1]) / 1e9
+    except OSError:  # it has just ended, or the kernel keeps no such count
+        return 0
 
 
 def _outcome(stem, process):
