@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from megatron_dhp.errors import DHPError
+from megatron_dhp.mcore.installed import require_megatron
 from megatron_dhp.version import __version__
 
 if TYPE_CHECKING:
@@ -56,6 +57,7 @@ def install(
     `adapter` finds the samples in what the script's loaders yield. `cost` is given DHP's cost model, and returns the
     one to plan by. Both hold until `uninstall()`.
     """
+    require_megatron()
     try:
         from megatron_dhp.hosts.megatron_lm import hooks
     except ImportError as error:

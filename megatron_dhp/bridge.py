@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from megatron_dhp.errors import DHPError
 from megatron_dhp.files import FilePath
+from megatron_dhp.mcore.installed import require_megatron
 
 if TYPE_CHECKING:
     from megatron.bridge.training.config import ConfigContainer
@@ -43,6 +44,7 @@ def load_config(path: FilePath) -> "ConfigContainer":
 
 def install() -> None:
     """Hook Bridge. `enable` does it; call it yourself only to guard Bridge's load helpers. It is safe to repeat."""
+    require_megatron()
     if "megatron.bridge" not in sys.modules and importlib.util.find_spec("megatron.bridge") is None:
         raise DHPError("Megatron-Bridge is not installed: install megatron-bridge 0.8.")
     from megatron_dhp.hosts.bridge import hooks

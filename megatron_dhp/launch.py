@@ -9,6 +9,7 @@ from pathlib import Path
 from megatron_dhp import pretrain_vlm
 from megatron_dhp.errors import DHPError
 from megatron_dhp.mcore import mindspeed
+from megatron_dhp.mcore.installed import require_megatron
 from megatron_dhp.mcore.patching import Hook, Patches
 from megatron_dhp.runtime.device import accelerator
 
@@ -49,6 +50,7 @@ def _run(script: Path) -> None:
     # As under `python SCRIPT`, and before Megatron is imported, so that a checkout runs on its own core.
     sys.argv = sys.argv[1:]
     sys.path.insert(0, str(script.resolve().parent))
+    require_megatron()
     mindspeed.activate()
     if "--dhp-cpu" not in sys.argv and accelerator() == "cpu":
         sys.stderr.write("[dhp] no accelerator was found: turning on --dhp-cpu\n")

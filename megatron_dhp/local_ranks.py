@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 
 from megatron_dhp.errors import DHPError
+from megatron_dhp.mcore.installed import require_megatron
 from megatron_dhp.runtime.device import accelerator
 
 _REFUSAL = "pretrain_vlm: "
@@ -56,6 +57,7 @@ def train_locally(
     entry_point: str = "megatron_dhp.pretrain_vlm",
 ) -> None:
     """Runs the training entry point under torchrun, on loopback. Its output goes to `log`, and some to the console."""
+    require_megatron()
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

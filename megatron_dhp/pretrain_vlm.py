@@ -5,11 +5,13 @@ import sys
 
 from megatron_dhp.errors import DHPError
 from megatron_dhp.mcore import mindspeed
+from megatron_dhp.mcore.installed import require_megatron
 
 
 def main() -> int:
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron demands it under TP and CP, before CUDA starts
     try:
+        require_megatron()
         mindspeed.activate()  # on Ascend it must come before Megatron is imported
         from megatron_dhp.finetune.training import pretrain
 

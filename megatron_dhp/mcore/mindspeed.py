@@ -1,11 +1,11 @@
 """Living beside MindSpeed, which adapts Megatron to Ascend by replacing parts of it when it is imported."""
 
 import importlib
-import importlib.util
 import sys
 from collections.abc import Callable, Sequence
 
 from megatron_dhp.errors import DHPError
+from megatron_dhp.mcore.ascend_stack import check_ascend_stack
 from megatron_dhp.mcore.patching import Hook, Patches
 from megatron_dhp.runtime import device
 
@@ -13,13 +13,12 @@ ADAPTOR = "mindspeed.megatron_adaptor"
 
 
 def activate() -> None:
-    """Imports MindSpeed's adaptor on an Ascend machine. Our entry points call it before they import Megatron."""
+    """On an Ascend machine, checks its software and imports MindSpeed's adaptor, which must precede Megatron."""
     if ADAPTOR in sys.modules or "--dhp-cpu" in sys.argv or device.accelerator() != "npu":
         return
-    if importlib.util.find_spec("mindspeed") is None:
-        raise DHPError("this is an Ascend machine, where Megatron needs MindSpeed: install it from its source.")
     if "megatron.core" in sys.modules:
         raise DHPError(f"Megatron was imported before MindSpeed: import torch, then {ADAPTOR}, then Megatron.")
+    check_ascend_stack()
     importlib.import_module(ADAPTOR)
 
 

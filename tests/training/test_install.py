@@ -50,7 +50,7 @@ def _under_mindspeed():
     from megatron_dhp.runtime import device
 
     device.accelerator = lambda: "npu"
-    with pytest.raises(megatron_dhp.DHPError, match="needs MindSpeed"):
+    with pytest.raises(megatron_dhp.DHPError, match="Megatron was imported before MindSpeed"):
         mindspeed.activate()
     stock, adaptor = training.get_forward_backward_func, ModuleType(mindspeed.ADAPTOR)
 
