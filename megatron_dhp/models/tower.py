@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,7 +13,9 @@ from typing_extensions import Self
 
 from megatron_dhp.batch.packing import Pixels
 from megatron_dhp.batch.sample import Frame
+from megatron_dhp.models.frame_attention import frame_kernel, use_kernel
 from megatron_dhp.registry import Encoder
+from megatron_dhp.runtime.kernels.base import BlockKernel
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -40,7 +42,8 @@ class VisionTower(nn.Module):
 
     def __init__(self, config: "PreTrainedConfig", encoder: Encoder, normalize: Normalize) -> None:
         super().__init__()
-        self.hf_config, self.dimensions, self.normalize = config, encoder, normalize
+        self.hf_config, self.dimensions, self.normalize = copy.deepcopy(config), encoder, normalize
+        self._kernel: BlockKernel | None = None
 
     def blocks(self) -> Sequence[nn.Module]:
         """The encoder's layers, which --recompute-encoder recomputes."""
@@ -69,6 +72,14 @@ class VisionTower(nn.Module):
         in_tile = (shape[1] // patch) * (shape[2] // patch)
         return Frame(0, in_tile // self.dimensions.patches_per_token, in_tile, shape)
 
+    def encode(self, pixels: Sequence[Pixels], decoder_kernel: BlockKernel) -> Tensor:
+        """Run the tower on the decoder's attention kernel or, if that does not suit frames, on the fastest that does."""
+        workload = replace(decoder_kernel.workload, dtype=self.dtype, head_dim=self.head_dim)
+        if (kernel := frame_kernel(workload, decoder_kernel.name)) is not self._kernel:
+            use_kernel(self, kernel)
+            self._kernel = kernel
+        return self(pixels)
+
     def pixel_values(self, pixels: Sequence[Pixels]) -> Tensor:
         """The frames as the encoder takes them, one after another."""
         return torch.cat([self.normalize(frames, self.dtype, video) for frames, video in pixels])
@@ -81,6 +92,10 @@ class VisionTower(nn.Module):
         text = config.text_config
         text.num_hidden_layers, text.layer_types, text.vocab_size, text.pad_token_id = 0, [], 1, None
         return MODEL_MAPPING[type(config)](config)
+
+    @property
+    def head_dim(self) -> int:
+        return self.dimensions.hidden // self.hf_config.vision_config.num_attention_heads
 
     @property
     def dtype(self) -> torch.dtype:

@@ -19,7 +19,6 @@ from megatron_dhp.models.description import ModelDescription
 from megatron_dhp.models.tower import Normalize, Tuning, VisionTower
 from megatron_dhp.planner import ModelShape
 from megatron_dhp.runtime.device import upload
-from megatron_dhp.runtime.groups import GroupView
 
 _LayerOutput = tuple[Tensor, Tensor | None]  # hidden states, and the deepstack levels that are yet to be added
 
@@ -97,7 +96,7 @@ class VisionLanguageModel(GPTModel):
         """
         hidden: Tensor | None
         if self.pre_process:
-            hidden, deepstack = self._embed(input_ids, route, pixels, packed_seq_params.cp_group, always_encode)
+            hidden, deepstack = self._embed(input_ids, route, pixels, packed_seq_params, always_encode)
         else:
             hidden, deepstack = self._unpack_received(input_ids.shape[1])
         layers = len(self.decoder.layers)
@@ -123,15 +122,16 @@ class VisionLanguageModel(GPTModel):
         return super().compute_language_model_loss(labels, logits, **options)
 
     def _embed(
-        self, tokens: Tensor, route: FrameRoute | None, pixels: Sequence[Pixels], group: GroupView, always_encode: bool
+        self, tokens: Tensor, route: FrameRoute | None, pixels: Sequence[Pixels], pack: PlannedPack, always_encode: bool
     ) -> tuple[Tensor, Tensor | None]:
         """Hidden states [rows, 1, hidden] and deepstack features [levels, rows, 1, hidden], both cut as TP wants."""
         if self.description.encoder is None:
             return self._embed_words(tokens), None
-        features, hidden = self._encode(pixels, tokens.device, always_encode), self._embed_words(tokens)
+        features, hidden = self._encode(pixels, pack, tokens.device, always_encode), self._embed_words(tokens)
         if route is None:
             return hidden + features.sum(), None  # nothing, but it brings the tower and the loss into one graph
-        features, is_vision, tp = place_features(features, route, group), route.is_vision, self.pg_collection.tp
+        features = place_features(features, route, pack.cp_group)
+        is_vision, tp = route.is_vision, self.pg_collection.tp
         if self.config.sequence_parallel:
             features = tensor_parallel.reduce_scatter_to_sequence_parallel_region(features, tp)
             is_vision = np.split(is_vision, tp.size())[tp.rank()]
@@ -150,13 +150,15 @@ class VisionLanguageModel(GPTModel):
             rows = rows.chunk(tp.size())[tp.rank()]
         return torch.where((rows == padding_token)[:, None, None], hidden.detach(), hidden)
 
-    def _encode(self, pixels: Sequence[Pixels], device: torch.device, always: bool) -> Tensor:
+    def _encode(self, pixels: Sequence[Pixels], pack: PlannedPack, device: torch.device, always: bool) -> Tensor:
         tower = self.tower
         if pixels:
-            features = tower([Pixels(upload(frames.numpy(), device), video) for frames, video in pixels])
+            features = tower.encode(
+                [Pixels(upload(frames.numpy(), device), video) for frames, video in pixels], pack.kernel
+            )
         elif always and tower.trainable and self.training:
             blank = torch.zeros(1, *tower.smallest_frame(), 3, dtype=torch.uint8, device=device)
-            features = tower([Pixels(blank, False)])[:0]
+            features = tower.encode([Pixels(blank, False)], pack.kernel)[:0]
         else:  # a rank that encodes nothing still sends gradients back
             shape = (0, 1 + self.levels, self.config.hidden_size)
             features = torch.zeros(shape, dtype=tower.dtype, device=device, requires_grad=tower.trainable)

@@ -22,21 +22,27 @@ from transformers.models.qwen3_vl.modeling_qwen3_vl import (
 
 from megatron_dhp.batch.packing import Pixels
 from megatron_dhp.batch.sample import Frame
+from megatron_dhp.models.frame_attention import attend_within_frames, frames_of
 from megatron_dhp.models.tower import Normalize, VisionTower
 from megatron_dhp.registry import Encoder
 from megatron_dhp.runtime.device import upload
+from megatron_dhp.runtime.kernels.base import Block
 
 
 class Qwen3VLTower(VisionTower):
     def __init__(self, config: Qwen3VLConfig, encoder: Encoder, normalize: Normalize) -> None:
         super().__init__(config, encoder, normalize)
-        vision = config.vision_config
+        vision = self.hf_config.vision_config
         self.visual = Qwen3VLVisionModel(vision)
         for block in self.visual.blocks:
             block.attn.forward = partial(_attend_within_frames, block.attn)
         width = vision.hidden_size // vision.num_heads // 2  # a patch's row turns half of a head, its column the rest
         base = (getattr(vision, "rope_parameters", None) or {}).get("rope_theta", 10000.0)
         self.frequencies = nn.Buffer(1.0 / base ** (torch.arange(0, width, 2).float() / width), persistent=False)
+
+    @property
+    def head_dim(self) -> int:
+        return self.dimensions.hidden // self.hf_config.vision_config.num_heads
 
     def blocks(self) -> Sequence[nn.Module]:
         return self.visual.blocks
@@ -55,11 +61,12 @@ class Qwen3VLTower(VisionTower):
         )
         hidden = hidden + (visual.pos_embed(corners) * weights[:, :, None]).sum(1).to(hidden.dtype)
         angles = (places[:, :, None] * self.frequencies).flatten(1).repeat(1, 2)
-        rotation, runs = (angles.cos(), angles.sin()), [(count, height * width) for count, height, width in grids]
+        rotation = angles.cos(), angles.sin()
+        frames = frames_of([len(geometry.places) for geometry in geometries], hidden.device)
         mergers = dict(zip(visual.deepstack_visual_indexes, visual.deepstack_merger_list, strict=True))
         deepstack = []
         for number, block in enumerate(visual.blocks):
-            hidden = block(hidden, cu_seqlens=None, position_embeddings=rotation, frame_runs=runs)
+            hidden = block(hidden, cu_seqlens=None, position_embeddings=rotation, frames=frames)
             if number in mergers:
                 deepstack.append(mergers[number](hidden))
         return torch.stack([visual.merger(hidden), *deepstack], dim=1)
@@ -117,16 +124,10 @@ def _attend_within_frames(
     hidden_states: Tensor,
     *,
     position_embeddings: tuple[Tensor, Tensor],
-    frame_runs: Sequence[tuple[int, int]],
+    frames: Block,
     **unused: object,
 ) -> Tensor:
-    """Attend in one call for all frames of a size. Transformers reads the sizes back and makes a call for each."""
+    """Attend in one call for all frames. Transformers reads the sizes back and makes a call for each."""
     q, k, v = attention.qkv(hidden_states).unflatten(1, (3, attention.num_heads, -1)).unbind(1)
     q, k = apply_rotary_pos_emb_vision(q, k, *position_embeddings)
-    rows = [count * patches for count, patches in frame_runs]
-    outputs = []
-    for run, *parts in zip(frame_runs, q.split(rows), k.split(rows), v.split(rows), strict=True):
-        heads = [part.unflatten(0, run).transpose(1, 2) for part in parts]
-        output = functional.scaled_dot_product_attention(heads[0], heads[1], heads[2], scale=attention.scaling)
-        outputs.append(output.transpose(1, 2).flatten(2).flatten(0, 1))
-    return attention.proj(torch.cat(outputs) if len(outputs) > 1 else outputs[0])
+    return attention.proj(attend_within_frames(q, k, v, frames, attention.frame_kernel, attention.scaling).flatten(1))
