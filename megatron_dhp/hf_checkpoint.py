@@ -8,7 +8,32 @@ from typing import Any
 from megatron_dhp.errors import DHPError
 from megatron_dhp.files import FilePath, load_json
 
-SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model")  # the config, the tokenizer and the processor's settings
+# What is fetched at first: the config, the tokenizer, the processor's settings, and the licence that an export carries.
+_SMALL_FILES = (
+    "*.json",
+    "*.jinja",
+    "*.txt",
+    "*.model",
+    "*LICEN[CS]E*",
+    "*[Ll]icen[cs]e*",
+    "NOTICE*",
+    "COPY*",
+    "PATENTS*",
+    "USE_POLICY*",
+)
+# Far above any published model. Transformers builds lists and layers from these before it reads a weight.
+_LIMITS = {
+    **dict.fromkeys(("num_hidden_layers", "depth", "num_attention_heads", "num_key_value_heads", "num_heads"), 1024),
+    **dict.fromkeys(("head_dim", "patch_size"), 4096),
+    **dict.fromkeys(("spatial_merge_size", "temporal_patch_size", "scale_factor"), 64),
+    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok"), 2**16),
+    **dict.fromkeys(("image_size", "num_labels"), 2**16),
+    **dict.fromkeys(("hidden_size", "out_hidden_size"), 2**17),
+    **dict.fromkeys(("intermediate_size", "moe_intermediate_size", "num_position_embeddings"), 2**20),
+    "vocab_size": 2**24,
+    **dict.fromkeys(("max_position_embeddings", "original_max_position_embeddings"), 2**31),
+}
+_LARGEST_NUMBER = 2**53  # of any other key
 _WHAT_TO_GIVE = "give the folder or hub name of a Hugging Face checkpoint"
 
 
@@ -33,6 +58,7 @@ class ConfigSection(dict[str, Any]):
                 number = value[0] if isinstance(value, list) else value
                 if type(number) not in (int, float) or number < 1 or number % 1:
                     raise DHPError(f"{self.source}: {self.prefix}{key} is {value!r:.60}; give a whole number above 0")
+                self._require_within_limit(key, number)
                 return int(number)
         if default is None:
             names = " or ".join(self.prefix + key for key in keys)
@@ -40,6 +66,32 @@ class ConfigSection(dict[str, Any]):
                 f"{self.source}: it lacks {names}; give a Hugging Face config.json that states the dimensions"
             )
         return default
+
+    def number(self, key: str, default: float | None = None) -> float | None:
+        """The finite number above 0 under this key."""
+        value = self.get(key, default)
+        if value is not None and (type(value) not in (int, float) or not 0 < value <= _LARGEST_NUMBER):
+            raise DHPError(
+                f"{self.source}: {self.prefix}{key} is {value!r:.60}; give a number above 0 and at most "
+                f"{_LARGEST_NUMBER:.0e}"
+            )
+        return value
+
+    def require_within_limits(self) -> None:
+        """Refuse a dimension that no model has, here or in any object below."""
+        for key, value in self.items():
+            if isinstance(value, Mapping):
+                self.section(key).require_within_limits()
+            elif key in _LIMITS:
+                for number in value if isinstance(value, list) else [value]:
+                    self._require_within_limit(key, number)
+
+    def _require_within_limit(self, key: str, number: object) -> None:
+        most = _LIMITS.get(key, _LARGEST_NUMBER)
+        if isinstance(number, int | float) and not number <= most:
+            raise DHPError(
+                f"{self.source}: {self.prefix}{key} is {number!r:.60}, and the limit is {most:,}; correct the file"
+            )
 
     def require(self, key: str, *supported: object) -> None:
         """Refuse any value of this key but these. A key that is absent passes."""
@@ -88,12 +140,14 @@ def open_checkpoint(source: FilePath) -> Checkpoint:
     if on_hub and (name.startswith(("/", ".", "~")) or name.endswith(".json")):
         raise DHPError(f"{name} is not a folder or a file: {_WHAT_TO_GIVE}")
     if on_hub:
-        path = _download(name, SMALL_FILES)
+        path = _download(name, _SMALL_FILES)
     file = path / "config.json" if path.is_dir() else path
     if not file.exists():
         raise DHPError(f"{name} has no config.json: {_WHAT_TO_GIVE}")
     place = f"the config of {name}" if on_hub else str(file)
-    return Checkpoint(name, file.parent, ConfigSection(load_json(file), place), on_hub)
+    config = ConfigSection(load_json(file), place)
+    config.require_within_limits()
+    return Checkpoint(name, file.parent, config, on_hub)
 
 
 def _download(name: str, patterns: Sequence[str], revision: str | None = None) -> Path:

@@ -24,6 +24,10 @@ _BUILT_IN = (
     "megatron_dhp.families.text.spec:FAMILY",
 )
 _ROTARY_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
+_DIMENSIONS = (
+    *("num_hidden_layers", "depth", "hidden_size", "intermediate_size", "vocab_size", "max_position_embeddings"),
+    *("num_attention_heads", "num_key_value_heads", "num_heads", "head_dim"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +80,7 @@ class Family:
     encoder: Callable[[Checkpoint], Encoder] | None = None  # reads the tower's dimensions, and may refuse them
     tiny: str | None = None  # a function from a model type to a models.tiny.TinyModel
     stored_prefixes: Mapping[str, str] = field(default_factory=dict)  # tensors' names: in files, and in the model
+    extra_files: tuple[str, ...] = ()  # names that `export` copies besides the usual ones of tokenizers and processors
     presets: Mapping[str, Preset] = field(default_factory=dict)
     other_hosts: tuple[str, ...] = ()  # those that train it with a model of their own
     refusals: Mapping[str, str] = field(default_factory=dict)  # advice for related model types that it does not take
@@ -134,6 +139,18 @@ def family_of(checkpoint: Checkpoint) -> Family:
         rotary.require(key, *_ROTARY_TYPES)
     for section in (text, rotary):
         section.require("partial_rotary_factor", 1)
+        section.number("rope_theta")
+    for key in ("factor", "low_freq_factor", "high_freq_factor", "attention_factor", "beta_fast", "beta_slow"):
+        rotary.number(key)
+    text.number("rms_norm_eps")
+    _require_dimensions(checkpoint)
+    for section in (checkpoint.config, text):
+        section.require("is_causal", True)
+        if section.get("quantization_config"):  # its tensors may have the right shapes, and mean nothing unscaled
+            raise DHPError(
+                f"{checkpoint.name} is quantized ({section.prefix}quantization_config), and only full weights can be "
+                "trained: use the checkpoint that it was made from"
+            )
     if family.encoder:
         family.encoder(checkpoint)
     return family
@@ -147,7 +164,7 @@ def encoder_of(checkpoint: Checkpoint) -> Encoder | None:
     if not vision:
         return None
     shrink = checkpoint.config.get("downsample_ratio")
-    merge = round(1 / shrink) if isinstance(shrink, float) and 0 < shrink <= 1 else 1
+    merge = round(1 / shrink) if isinstance(shrink, float) and 1 / 64 <= shrink <= 1 else 1
     levels = vision.get("deepstack_visual_indexes")
     return Encoder(
         layers=vision.count("depth", "num_hidden_layers"),
@@ -170,6 +187,27 @@ def hosts_of(checkpoint: Checkpoint) -> tuple[str, ...]:
         if checkpoint.text is not checkpoint.config or checkpoint.vision or checkpoint.config.get("is_encoder_decoder"):
             raise
     return PRETRAIN_GPT, BRIDGE  # they build a plain decoder, dense or with experts, from their own settings
+
+
+def _require_dimensions(checkpoint: Checkpoint) -> None:
+    """Refuse stated dimensions from which no model can be built. Transformers has defaults for the rest."""
+    for section in (checkpoint.text, checkpoint.vision):
+        for key in _DIMENSIONS:
+            if key in section and (type(section[key]) is not int or section[key] < 1):
+                raise DHPError(
+                    f"{section.source}: {section.prefix}{key} is {section[key]!r:.60}; give a whole number above 0"
+                )
+    text, vision = checkpoint.text, checkpoint.vision
+    for section, whole, part in (
+        (text, "num_attention_heads", "num_key_value_heads"),
+        (vision, "hidden_size", "num_attention_heads"),
+        (vision, "hidden_size", "num_heads"),
+    ):
+        if section.get(whole, 0) % section.get(part, 1):
+            raise DHPError(
+                f"{section.source}: {section.prefix}{part} is {section[part]}, which does not divide {whole} "
+                f"{section[whole]}; correct the file"
+            )
 
 
 def _require_plain_attention(text: ConfigSection) -> None:

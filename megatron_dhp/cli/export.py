@@ -14,13 +14,13 @@ def main(argv: Sequence[str]) -> int:
         "It runs in one process, on the CPU.",
     )
     parser.add_argument("checkpoint", type=Path, metavar="CHECKPOINT", help="the folder that --save named")
-    parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="a new folder for the model")
+    parser.add_argument("--output", type=Path, required=True, metavar="DIR", help="a new or empty folder")
     parser.add_argument("--hf-model", metavar="NAME_OR_DIR", help="(default: the model that the run started from)")
     parser.add_argument("--iteration", type=int, metavar="N", help="(default: the latest)")
     parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), help="(default: as trained)")
     args = parser.parse_args(argv)
 
-    import torch
+    import torch  # only now, so that --help answers at once
 
     from megatron_dhp.models.export import export
     from megatron_dhp.models.megatron_checkpoint import Origin, find_iteration
@@ -28,12 +28,9 @@ def main(argv: Sequence[str]) -> int:
     folder = find_iteration(args.checkpoint, args.iteration)
     source = args.hf_model
     if source is None:
-        if (origin := Origin.load(folder.parent)) is None:
+        if (origin := Origin.load(folder.absolute().parent)) is None:
             raise DHPError(f"{args.checkpoint} does not say which model it started from: give --hf-model.")
         source = origin.hf_model
-    try:
-        count = export(folder, source, args.output, args.dtype and getattr(torch, args.dtype))
-    except OSError as error:
-        raise DHPError(f"--output {args.output} cannot be written ({error}): choose another folder.") from error
+    count = export(folder, source, args.output, args.dtype and getattr(torch, args.dtype))
     print(f"wrote {count} tensors of {folder} to {args.output}, with the tokenizer and processor of {source}")
     return 0

@@ -41,7 +41,7 @@ class ModelDescription:
         try:
             from transformers import AutoConfig
         except ImportError as error:
-            raise DHPError("Hugging Face checkpoints need transformers: install megatron-dhp[vision].") from error
+            raise DHPError("Hugging Face checkpoints need transformers: install megatron-dhp[text].") from error
         checkpoint = open_checkpoint(source)
         family = registry.family_of(checkpoint)
         try:
@@ -88,8 +88,14 @@ class ModelDescription:
         from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
         auto_model = AutoModelForImageTextToText if self.family.tower else AutoModelForCausalLM
-        with torch.device("meta"):
-            return auto_model.from_config(copy.deepcopy(self.config))
+        try:
+            with torch.device("meta"):
+                return auto_model.from_config(copy.deepcopy(self.config))
+        except (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            raise DHPError(
+                f"transformers cannot build the model of {self.checkpoint.config.source} ({type(error).__name__}: "
+                f"{error!s:.300}): correct it, or upgrade transformers."
+            ) from error
 
     @cached_property
     def _shared_empty_model(self) -> PreTrainedModel:

@@ -1,7 +1,11 @@
-"""Writes a trained Megatron checkpoint as a Hugging Face one."""
+"""Writes a trained Megatron checkpoint as a Hugging Face one, in a folder that is fit to publish."""
 
+import os
+import re
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,38 +13,55 @@ import torch
 from torch import Tensor
 
 from megatron_dhp.errors import DHPError
-from megatron_dhp.hf_checkpoint import SMALL_FILES
 from megatron_dhp.models.description import HEAD, ModelDescription
 from megatron_dhp.models.megatron_checkpoint import read_parameters
 from megatron_dhp.models.weights import split_parameter
+from megatron_dhp.outputs import write_failure
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-_WRITTEN_ANEW = ("config.json", "*.index.json")
+# All that is taken from the starting model's folder, where people also keep tokens, data and notes.
+_COPIED = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "tiktoken.model", "tekken.json"),
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja", "generation_config.json"),
+)
+_LICENCE = re.compile(
+    r"((model|code)[-_])?(licen[cs]e|notice|copying|copyright|patents|use_policy)"
+    r"([-_.](mit|apache|bsd|model|code|lesser))?(\.(md|txt|rst|pdf))?",
+    re.IGNORECASE,
+)
+_CONFIG = "config.json"
 
 
 def export(checkpoint: Path, source: str, output: Path, dtype: torch.dtype | None = None) -> int:
     """Write the model and return its number of tensors. `source` gives the config, tokenizer and processor."""
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise DHPError(f"--output {output} exists and is not an empty folder: name a new one.")
-    description, parameters = ModelDescription.load(source), read_parameters(checkpoint)
-    description = description.with_tied_embeddings("output_layer.weight" not in parameters)
-    tensors: dict[str, Tensor] = {}
-    while parameters:  # each is dropped once it is copied, so the model is in memory about once
-        parts = split_parameter(*parameters.popitem(), description)
-        tensors |= {name: part.to(dtype or part.dtype, copy=True).contiguous() for name, part in parts.items()}
-    count = len(tensors)
-    model = _assemble(description, tensors, checkpoint)
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=output.parent, prefix=f".{output.name}.") as scratch:
-        whole = Path(scratch, "model")
-        model.save_pretrained(whole)
-        for file in (file for pattern in SMALL_FILES for file in description.checkpoint.folder.glob(pattern)):
-            if not any(file.match(pattern) for pattern in _WRITTEN_ANEW):
-                shutil.copyfile(file, whole / file.name)
-        whole.replace(output)
+    with _new_folder(output) as draft:
+        description = ModelDescription.load(source)
+        copies, parameters = _files_to_copy(description), read_parameters(checkpoint)
+        description = description.with_tied_embeddings("output_layer.weight" not in parameters)
+        tensors: dict[str, Tensor] = {}
+        while parameters:  # each is dropped once it is copied, so the model is in memory about once
+            parts = split_parameter(*parameters.popitem(), description)
+            tensors |= {name: part.to(dtype or part.dtype, copy=True).contiguous() for name, part in parts.items()}
+        count = len(tensors)
+        _save(_assemble(description, tensors, checkpoint), draft)
+        for name, content in copies.items():
+            (draft / name).parent.mkdir(exist_ok=True)
+            (draft / name).write_bytes(content)
     return count
+
+
+def _files_to_copy(description: ModelDescription) -> dict[Path, bytes]:
+    folder = description.checkpoint.folder
+    try:
+        files = [file for pattern in (*_COPIED, *description.family.extra_files) for file in folder.glob(pattern)]
+        files += [file for file in folder.iterdir() if _LICENCE.fullmatch(file.name)]
+        return {file.relative_to(folder): file.read_bytes() for file in files if not file.is_dir()}
+    except OSError as error:
+        raise DHPError(f"cannot read {error.filename}: {error.strerror}; give a whole copy as --hf-model") from None
 
 
 def _assemble(description: ModelDescription, tensors: dict[str, Tensor], checkpoint: Path) -> "PreTrainedModel":
@@ -61,3 +82,49 @@ def _assemble(description: ModelDescription, tensors: dict[str, Tensor], checkpo
     for name in model.config.sub_configs:
         getattr(model.config, name).dtype = model.dtype
     return model
+
+
+def _save(model: "PreTrainedModel", folder: Path) -> None:
+    from safetensors import SafetensorError
+    from transformers.utils import logging
+
+    with ExitStack() as afterwards:
+        if logging.is_progress_bar_enabled():  # a bar would stand before the one line of an error
+            logging.disable_progress_bar()
+            afterwards.callback(logging.enable_progress_bar)
+        try:
+            model.save_pretrained(folder)
+        except SafetensorError as error:  # it has the system's error number only as text
+            if number := re.search(r"os error (\d+)", str(error)):
+                raise OSError(int(number[1]), os.strerror(int(number[1]))) from error
+            raise
+    for weights in folder.glob("*.safetensors"):  # safetensors leaves them to their owner alone
+        with suppress(OSError):  # some network and object stores have no modes
+            shutil.copymode(folder / _CONFIG, weights)
+
+
+@contextmanager
+def _new_folder(output: Path) -> Iterator[Path]:
+    """Gives an empty folder whose files appear at `output` if the block succeeds. Otherwise nothing is left.
+
+    A folder that is there already is filled and not replaced: it has a mode and an owner, and may be a mount point.
+    """
+    try:
+        target = Path(os.path.realpath(output))
+        nearest = next(folder for folder in (target, *target.parents) if os.path.lexists(folder))
+        if not nearest.is_dir():
+            raise DHPError(f"cannot write {output}: {nearest} is not a folder; choose another path")
+        if nearest == target and (found := next(target.iterdir(), None)):
+            raise DHPError(f"--output {output} is not an empty folder (it holds {found.name}): name a new one")
+        with tempfile.TemporaryDirectory(dir=nearest, prefix=".export-") as scratch:
+            draft = Path(scratch, target.relative_to(nearest))
+            draft.mkdir(parents=True, exist_ok=True)
+            yield draft
+            if nearest == target:
+                for entry in sorted(draft.iterdir(), key=lambda entry: entry.name == _CONFIG):  # it loads only then
+                    entry.rename(target / entry.name)
+            else:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                draft.rename(target)
+    except OSError as error:
+        raise write_failure(output, error) from None

@@ -5,6 +5,7 @@ import pickle
 import re
 import warnings
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -18,7 +19,8 @@ from megatron_dhp.files import load_json, read_text
 from megatron_dhp.outputs import OWN_FILE, write_output
 
 _ORIGIN, _ORIGIN_VERSION = "megatron_dhp.json", 1
-_LATEST = "latest_checkpointed_iteration.txt"
+_LATEST, _CONTENTS = "latest_checkpointed_iteration.txt", ".metadata"
+_ITERATION = re.compile(r"iter_([0-9]+)")
 _MODEL_KEY = re.compile(r"(tower|embedding|decoder|output_layer)\.")
 _STACKED_KEY = re.compile(r"decoder\.layers\.(\D.*)")
 _TABLE_OF_CONTENTS = {
@@ -57,25 +59,39 @@ class Origin:
 
 def find_iteration(folder: Path, iteration: int | None) -> Path:
     """Find one iteration's folder, by default the latest. `folder` is what --save named, or is that one already."""
-    if iteration is not None:
-        folder = folder / f"iter_{iteration:07d}"
-    elif (folder / _LATEST).is_file():
-        latest = read_text(folder / _LATEST).strip()
-        folder = folder / (f"iter_{int(latest):07d}" if latest.isdigit() else "release")
-    if not (folder / ".metadata").is_file():
+    try:
+        found = [(_ITERATION.fullmatch(path.name), path) for path in (folder, *folder.iterdir())]
+        saved = {int(name[1]): path for name, path in found if name and (path / _CONTENTS).is_file()}
+        if iteration is None and (folder / _CONTENTS).is_file():
+            return folder
+        latest = read_text(folder / _LATEST).strip() if (folder / _LATEST).is_file() else ""
+        if iteration is None and latest == "release" and (folder / latest / _CONTENTS).is_file():
+            return folder / latest
+    except OSError as error:
+        raise DHPError(f"cannot read {error.filename}: {error.strerror}; name the folder that --save wrote") from None
+    if not saved:
         raise DHPError(
             f"{folder} holds no distributed checkpoint: name the folder that --save wrote, in Megatron's default "
             "--ckpt-format torch_dist."
         )
-    return folder
+    if iteration in saved:
+        return saved[iteration]
+    if iteration is None and (path := {str(number): path for number, path in saved.items()}.get(latest)):
+        return path
+    numbers = [str(number) for number in sorted(saved)]
+    choices = ", ".join(numbers if len(numbers) <= 10 else [*numbers[:3], "...", *numbers[-6:]])
+    if iteration is None:
+        raise DHPError(f"{folder / _LATEST} names no saved iteration: give as --iteration one of {choices}")
+    raise DHPError(f"--iteration {iteration} was not saved in {folder}: give one of {choices}")
 
 
 def read_parameters(folder: Path) -> dict[str, Tensor]:
     """Whole tensors, by the names that a model without TP or PP would have. The optimizer's state is not read."""
     reader = _Reader(folder)
+    # Only tensors are asked for, which torch reads with `weights_only`. It would unpickle any other entry.
     stored = {
         key: torch.empty(entry.size, dtype=entry.properties.dtype)
-        for key, entry in reader.read_metadata().state_dict_metadata.items()
+        for key, entry in reader.contents.state_dict_metadata.items()
         if _MODEL_KEY.match(key) and isinstance(entry, TensorStorageMetadata)
     }
     try:
@@ -84,7 +100,13 @@ def read_parameters(folder: Path) -> dict[str, Tensor]:
             dcp.load(stored, storage_reader=reader, no_dist=True)
     except dcp.CheckpointException as error:
         cause = next(iter(error.failures.values()))[0]
-        raise DHPError(f"the checkpoint {folder} is damaged ({cause}): use another iteration.") from error
+        if isinstance(cause, OSError) and cause.filename:
+            raise DHPError(
+                f"cannot read {cause.filename}: {cause.strerror}; restore it, or use another iteration"
+            ) from None
+        raise DHPError(
+            f"the tensors of {folder} are damaged or cut short: copy it again, or use another iteration"
+        ) from error
     parameters: dict[str, Tensor] = {}
     for key, tensor in stored.items():
         if stacked := _STACKED_KEY.fullmatch(key):
@@ -96,12 +118,18 @@ def read_parameters(folder: Path) -> dict[str, Tensor]:
 
 class _Reader(dcp.FileSystemReader):
     def read_metadata(self, *args: object, **kwargs: object) -> dcp.Metadata:
-        path = Path(self.path, ".metadata")
+        return self.contents
+
+    @cached_property
+    def contents(self) -> dcp.Metadata:
+        path = Path(self.path, _CONTENTS)
         try:
             with path.open("rb") as file:
                 metadata = _Contents(file).load()
             if not isinstance(metadata, dcp.Metadata):
                 raise ValueError("it holds something else")
+        except OSError as error:
+            raise DHPError(f"cannot read {path}: {error.strerror}; check its permissions") from None
         except Exception as error:
             raise DHPError(f"{path} is not a checkpoint's table of contents ({error}): use another.") from error
         return metadata

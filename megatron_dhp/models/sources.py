@@ -10,7 +10,8 @@ from megatron_dhp.errors import DHPError
 from megatron_dhp.hf_checkpoint import Checkpoint
 from megatron_dhp.models.description import HEAD, ModelDescription
 
-_ROWS_COMPARED = 4096
+_ROWS_AT_ONCE = 4096
+_FULL_TYPES = ("F16", "BF16", "F32", "F64")
 
 
 def weight_files(checkpoint: Checkpoint) -> list[Path]:
@@ -41,27 +42,40 @@ class StoredWeights:
             except SafetensorError as error:
                 raise DHPError(f"{path} is not a whole safetensors file ({error}): download it again.") from error
             self._places.update({description.plain_name(key): (file, key) for key in file.keys()})  # noqa: SIM118
+        for name, shape in description.shapes.items():  # all of them now, so that every pipeline stage refuses alike
+            self._require(name, shape)
 
     def has_own_head(self) -> bool:
         """Whether the output matrix is unlike the embedding. Transformers then unties them, whatever the config."""
         if HEAD not in self._places or self._embedding not in self._places:
             return False
         head, embedding = (file.get_slice(key) for file, key in (self._places[HEAD], self._places[self._embedding]))
-        return not torch.equal(head[:_ROWS_COMPARED], embedding[:_ROWS_COMPARED])
+        blocks = (slice(row, row + _ROWS_AT_ONCE) for row in range(0, head.get_shape()[0], _ROWS_AT_ONCE))
+        return not all(torch.equal(head[rows], embedding[rows]) for rows in blocks)
 
     def __call__(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        file, key = self._places[self._require(name, shape)]
+        return file.get_tensor(key)
+
+    def _require(self, name: str, shape: tuple[int, ...]) -> str:
+        """The plain name under which the files hold this tensor."""
         if self._tied and name not in self._places:  # files keep either one of a tied pair
             name = {HEAD: self._embedding, self._embedding: HEAD}.get(name, name)
         if name not in self._places:
             raise DHPError(f"{self._source} has no tensor {name}, which its config calls for: check the download.")
         file, key = self._places[name]
-        tensor = file.get_tensor(key)
-        if tuple(tensor.shape) != shape:
+        stored = file.get_slice(key)
+        if tuple(stored.get_shape()) != shape:
             raise DHPError(
-                f"{key} in {self._source} has the shape {tuple(tensor.shape)}, but its config calls for {shape}: "
+                f"{key} in {self._source} has the shape {tuple(stored.get_shape())}, but its config calls for {shape}: "
                 "use the config.json that belongs to these weights."
             )
-        return tensor
+        if stored.get_dtype() not in _FULL_TYPES:
+            raise DHPError(
+                f"{key} in {self._source} is quantized to {stored.get_dtype()}, and only full weights can be trained: "
+                "use the checkpoint that it was made from."
+            )
+        return name
 
 
 def seeded_weights(name: str, shape: tuple[int, ...], *, seed: int, deviation: float) -> Tensor:

@@ -73,7 +73,7 @@ class VisionTower(nn.Module):
         return Frame(0, in_tile // self.dimensions.patches_per_token, in_tile, shape)
 
     def encode(self, pixels: Sequence[Pixels], decoder_kernel: BlockKernel) -> Tensor:
-        """Run the tower on the decoder's attention kernel or, if that does not suit frames, on the fastest that does."""
+        """Run the tower on the decoder's attention kernel if that suits frames, else on the fastest that does."""
         workload = replace(decoder_kernel.workload, dtype=self.dtype, head_dim=self.head_dim)
         if (kernel := frame_kernel(workload, decoder_kernel.name)) is not self._kernel:
             use_kernel(self, kernel)

@@ -29,14 +29,15 @@ class Run:
         return {(group["a2a"], len(group["ranks"]) // group["a2a"]) for group in self.groups()}
 
 
-def flags_for(model, manifest, log, *extra, steps=STEPS, dhp=True):
+def flags_for(model, manifest, log, *extra, steps=STEPS, dhp=True, video=True):
     data = [] if "--train-data-path" in extra else ["--data-path", manifest]
     flags = [
         *(["--dhp"] if dhp else []),
         *("--dhp-cpu", "--hf-model", model, *data, "--dhp-step-log", log, "--train-iters", steps),
         *("--global-batch-size", BATCH, "--seed", SEED, "--lr", LEARNING_RATE, "--lr-decay-style", "constant"),
         *("--weight-decay", 0, "--log-interval", 1, "--num-workers", 1, "--distributed-timeout-minutes", 2),
-        *("--adam-eps", ADAM_EPSILON, "--video-max-frames", MOST_FRAMES),
+        *("--adam-eps", ADAM_EPSILON),
+        *(["--video-max-frames", MOST_FRAMES] if video else []),
         *extra,
     ]
     return [str(flag) for flag in flags]

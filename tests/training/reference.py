@@ -14,8 +14,8 @@ def load_model(folder):
     return (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(folder, dtype=torch.float32)
 
 
-def corpus_of(folder, manifest):
-    settings = DataSettings(video_max_frames=MOST_FRAMES)
+def corpus_of(folder, manifest, video=True):
+    settings = DataSettings(video_max_frames=MOST_FRAMES if video else None)
     return open_corpus([(None, str(manifest))], load_processor(str(folder), settings), settings, progress=False)
 
 
@@ -42,7 +42,7 @@ def model_inputs(corpus, index, config):
     return inputs
 
 
-def train_reference(folder, manifest, *, steps=STEPS, frozen=(), batches=None, without_loss=()):
+def train_reference(folder, manifest, *, steps=STEPS, frozen=(), batches=None, without_loss=(), video=True):
     """Each step's loss, gradient norm and token count, for the first step every gradient, for the last the weights.
 
     `frozen` are parts of parameter names. `batches` gives each step's (start, count) in the stream of samples.
@@ -52,7 +52,7 @@ def train_reference(folder, manifest, *, steps=STEPS, frozen=(), batches=None, w
         parameter.requires_grad_(not any(part in name for part in frozen))
     learning = {name: p for name, p in model.named_parameters() if p.requires_grad}
     optimizer = torch.optim.Adam(learning.values(), LEARNING_RATE, eps=ADAM_EPSILON)
-    corpus, results = corpus_of(folder, manifest), []
+    corpus, results = corpus_of(folder, manifest, video), []
     for start, count in batches or [(step * BATCH, BATCH) for step in range(steps)]:
         indices = corpus.order(start, count, SEED).tolist()
         samples = [model_inputs(corpus, index, model.config) for index in indices if index not in without_loss]

@@ -10,7 +10,7 @@ def _encoder(checkpoint: Checkpoint) -> Encoder:
     config.require("vision_feature_layer", -1)
     config.require("vision_feature_select_strategy", "default")
     shrink = config.get("downsample_ratio", 0.5)
-    if not isinstance(shrink, int | float) or not 0 < shrink <= 1:
+    if not isinstance(shrink, int | float) or not 1 / 64 <= shrink <= 1:
         raise DHPError(f"{config.source}: downsample_ratio is {shrink!r:.60}; give a fraction such as 0.5")
     return Encoder(
         layers=vision.count("num_hidden_layers", default=24),

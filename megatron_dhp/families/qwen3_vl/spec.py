@@ -1,19 +1,26 @@
 """Qwen3-VL, dense: what the registry knows of it."""
 
+from megatron_dhp.errors import DHPError
 from megatron_dhp.hf_checkpoint import Checkpoint
 from megatron_dhp.registry import BRIDGE, Encoder, Family, Preset
 
 
 def _encoder(checkpoint: Checkpoint) -> Encoder:
     vision = checkpoint.vision  # the defaults are transformers'
+    layers, levels = vision.count("depth", default=27), vision.get("deepstack_visual_indexes")
+    if levels is not None and not (isinstance(levels, list) and all(level in range(layers) for level in levels)):
+        raise DHPError(
+            f"{vision.source}: {vision.prefix}deepstack_visual_indexes is {levels!r:.60}; give a list of layers "
+            f"from 0 to {layers - 1}"
+        )
     return Encoder(
-        layers=vision.count("depth", default=27),
+        layers=layers,
         hidden=vision.count("hidden_size", default=1152),
         ffn_hidden=vision.count("intermediate_size", default=4304),
         patch=vision.count("patch_size", default=16),
         merge=vision.count("spatial_merge_size", default=2),
         frames_per_span=vision.count("temporal_patch_size", default=2),
-        deepstack_levels=len(vision.get("deepstack_visual_indexes", (8, 16, 24))),
+        deepstack_levels=3 if levels is None else len(levels),
     )
 
 
