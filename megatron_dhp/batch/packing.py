@@ -62,14 +62,16 @@ class MicroBatch:
     layout: PackLayout
     columns: Columns  # of this rank's rows; zero in padding
     sample_of_row: np.ndarray  # the row's sample within the step, or -1 for padding
+    samples: tuple[int, ...] = ()  # those of the whole group, of which this rank may hold only padding
     route: FrameRoute | None = None
     pixels: tuple[Pixels, ...] = ()  # of the frames that this rank encodes, in the route's order
     frames: tuple[Frame, ...] = ()  # those frames
     uses_all_parameters: bool = False  # overlapped collectives wait for each, so a tower must run even without frames
 
     def without_loss_on(self, samples: Collection[int]) -> "MicroBatch":
-        kept = ~np.isin(self.sample_of_row, list(samples))
-        return replace(self, columns={**self.columns, "loss_mask": self.columns["loss_mask"] * kept})
+        mask = self.columns["loss_mask"].copy()
+        mask[np.isin(self.sample_of_row, list(samples))] = 0
+        return replace(self, columns={**self.columns, "loss_mask": mask})
 
 
 def build_micro_batch(
@@ -83,7 +85,15 @@ def build_micro_batch(
     columns = {name: np.concatenate([piece[name] for piece in pieces], axis=-1) for name in tail}
     source = layout.source()
     sample_of_row = np.where(source >= 0, np.repeat(group.samples, lengths)[source], -1)
-    batch = MicroBatch(group.ranks, group.a2a, layout, columns, sample_of_row, uses_all_parameters=problem.sync_ends)
+    batch = MicroBatch(
+        group.ranks,
+        group.a2a,
+        layout,
+        columns,
+        sample_of_row,
+        tuple(group.samples),
+        uses_all_parameters=problem.sync_ends,
+    )
     if not position.first_stage:
         return batch
     route = route_frames([share.frames for share in shares], layout, position.tp_rank, position.tp_size)

@@ -15,6 +15,7 @@ from megatron_dhp.batch.packing import (
     build_micro_batch,
     filler,
 )
+from megatron_dhp.batch.sequences import Sequences
 from megatron_dhp.planner import Group, Plan, Problem, SampleSize, SizeTable, solve, step_seconds
 
 
@@ -25,6 +26,8 @@ class Step:
     problem: Problem
     solver: str
     sizes: SizeTable
+    names: Sequence[str]  # of the samples, for messages
+    sequences: Sequences
     plan: Plan
     digest: str  # equal on all ranks, or they disagree
     predicted_seconds: float
@@ -40,14 +43,22 @@ class StepPlanner:
     problem: Problem
     solver: str
     position: RankPosition
+    keeps_sequences_whole: bool = False  # a loss that couples a sequence's documents needs them in one group
 
-    def plan(self, sizes: SizeTable, names: Sequence[str]) -> Step:
+    def plan(self, sizes: SizeTable, names: Sequence[str], continues: Sequence[bool] = ()) -> Step:
         """The step without its micro-batches. It is a function of the sizes, so all ranks arrive at the same."""
-        plan = solve(self.problem, sizes, self.solver, names)
+        sequences = Sequences(sizes, continues)
+        if self.keeps_sequences_whole:
+            first_names = [names[number] for number in sequences.first_samples]
+            plan = sequences.plan_of_samples(solve(self.problem, sequences.sizes, self.solver, first_names))
+        else:
+            plan = solve(self.problem, sizes, self.solver, names)
         return Step(
             problem=self.problem,
             solver=self.solver,
             sizes=sizes,
+            names=names,
+            sequences=sequences,
             plan=plan,
             digest=plan.digest(),
             predicted_seconds=step_seconds(self.problem, sizes, plan),

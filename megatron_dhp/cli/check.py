@@ -94,10 +94,12 @@ def _parser() -> argparse.ArgumentParser:
         "num-query-groups",
         "seq-length",
         "num-experts",
+        "micro-batch-size",
     ):
         megatron.add_argument(f"--{name}", type=int, metavar="N")
     for name in ("group-query-attention", "sft", "use-varlen-dataset"):
         megatron.add_argument(f"--{name}", action="store_true")
+    megatron.add_argument("--moe-aux-loss-coeff", nargs="+", type=float, metavar="WEIGHT")
     megatron.add_argument("--cp-comm-type", nargs="+", metavar="TYPE")
     megatron.add_argument("--hierarchical-context-parallel-sizes", nargs="+", type=int, metavar="N")
     megatron.add_argument("--transformer-impl", default="transformer_engine", metavar="NAME")

@@ -23,7 +23,8 @@ def main(argv: Sequence[str]) -> int:
     import torch  # only now, so that --help answers at once
 
     from megatron_dhp.models.export import export
-    from megatron_dhp.models.megatron_checkpoint import Origin, find_iteration
+    from megatron_dhp.models.megatron_checkpoint import find_iteration
+    from megatron_dhp.models.origin import Origin
 
     folder = find_iteration(args.checkpoint, args.iteration)
     source = args.hf_model

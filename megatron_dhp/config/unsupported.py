@@ -85,9 +85,18 @@ def unsupported(setting: str, value: object, reason: str, remedy: str = "drop it
     return Refusal(setting, value, f"which cannot be used with {{dhp}}, as {reason}", remedy)
 
 
+def balance_losses(settings: object) -> list[str]:
+    """The kinds of the experts' balance loss that have a weight."""
+    kinds = getattr(settings, "moe_router_load_balancing_type", None) or "aux_loss"
+    weights = getattr(settings, "moe_aux_loss_coeff", None)
+    pairs = zip(*(each if isinstance(each, list) else [each] for each in (kinds, weights)), strict=False)
+    return [kind for kind, weight in pairs if weight and kind.endswith("aux_loss") and _has_experts(settings)]
+
+
 def unsupported_features(settings: object) -> Iterator[Refusal]:
     yield from _sharded_weights(settings)
-    if getattr(settings, "num_experts", None) or getattr(settings, "num_moe_experts", None):
+    yield from _coupled_balance_losses(settings)
+    if _has_experts(settings):
         for (name, choice), (reason, remedy) in UNSUPPORTED_CHOICES.items():
             value = getattr(settings, name, None)
             if choice in (value if isinstance(value, list) else [value]):
@@ -96,6 +105,19 @@ def unsupported_features(settings: object) -> Iterator[Refusal]:
         value = getattr(settings, feature.name, None)
         if value and value not in feature.allowed:
             yield unsupported(feature.name, value, feature.reason, feature.remedy)
+
+
+def _has_experts(settings: object) -> bool:
+    return bool(getattr(settings, "num_experts", None) or getattr(settings, "num_moe_experts", None))
+
+
+def _coupled_balance_losses(settings: object) -> Iterator[Refusal]:
+    if "global_aux_loss" in balance_losses(settings):
+        reason = "it follows the order of micro-batches, which a plan changes"
+        yield unsupported("moe_router_load_balancing_type", "global_aux_loss", reason, "use aux_loss or seq_aux_loss")
+    elif balance_losses(settings) and (size := getattr(settings, "micro_batch_size", None) or 1) > 1:
+        reason = "{moe_aux_loss_coeff} would couple sequences that a plan puts apart"
+        yield unsupported("micro_batch_size", size, reason, "set it to 1; DHP packs samples by itself")
 
 
 def _sharded_weights(settings: object) -> Iterator[Refusal]:

@@ -7,18 +7,20 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from megatron_dhp.batch.steps import NamedSize, StepPlanner, StepSource
-from megatron_dhp.config.dhp import DHPConfig
+from megatron_dhp.config.dhp import DHPConfig, flag_and_key
 from megatron_dhp.config.rules import validate
+from megatron_dhp.config.unsupported import balance_losses
 from megatron_dhp.engine import profiles
 from megatron_dhp.engine.communicators import Communicators
+from megatron_dhp.engine.console import describe_problem, say
 from megatron_dhp.engine.memory import least_memory
 from megatron_dhp.engine.model import HostModel, language_model_of
 from megatron_dhp.engine.probe import attention_modules, probe_attention
 from megatron_dhp.engine.step import Engine
-from megatron_dhp.engine.step_log import StepLog, describe_problem, say
+from megatron_dhp.engine.step_log import StepLog, check_step_log
 from megatron_dhp.errors import DHPError
 from megatron_dhp.mcore.attention import DHPAttention
-from megatron_dhp.mcore.experts import expert_warnings, prepare_experts
+from megatron_dhp.mcore.experts import prepare_experts
 from megatron_dhp.mcore.patching import Patches
 from megatron_dhp.mcore.rotary import rotate_by_row
 from megatron_dhp.planner import CostModel, Problem, builder, check_fit, match_device
@@ -46,6 +48,7 @@ def start_engine(
 ) -> Engine:
     """Every rank of the job calls it, and a fault on one is raised on all. `adjust_cost` is the user's say in costs."""
     pool, patches = communicators.pool, Patches("Megatron")
+    communicators.together(lambda: check_step_log(config.step_log))
     kernel, modules = communicators.together(lambda: _prepare_model(config, communicators, model, patches))
     problem, notes = _pose_problem(config, communicators, model, data, kernel)
     if config.calibrate_only:
@@ -54,13 +57,19 @@ def start_engine(
         problem, notes = replace(problem, cost=adjust_cost(problem.cost)), [*notes, "costs: adjusted by the script"]
     fault = probe_attention(modules, model.config, problem, pool, kernel)
     communicators.raise_first_failure(fault)
-    communicators.together(lambda: _open_sources(data, StepPlanner(problem, config.solver, model.position(pool.rank))))
+    whole = bool(balance_losses(model.config))
+    planner = StepPlanner(problem, config.solver, model.position(pool.rank), keeps_sequences_whole=whole)
+    communicators.together(lambda: _open_sources(data, planner))
     measured = bool(config.calibrates or config.profile)
     log = communicators.together(lambda: StepLog(config.step_log, costs_are_measured=measured))
     say(
         *describe_problem(problem, pool.global_ranks, config.solver),
         *notes,
-        *expert_warnings(model.config),
+        *(
+            ["experts: the balance loss is taken over each sequence, whose documents stay in one group"]
+            if whole
+            else []
+        ),
         f"attention kernel: {kernel.name}",
         "probe: in every layer, a token on one rank reaches the outputs on the others"
         if pool.size > 1
@@ -148,7 +157,8 @@ def _budget_for_longest(problem: Problem, data: TrainingData) -> builder.TokenBu
     """The budget on a CPU, where memory sets none."""
     sizes = [tuple(each.size) for each in data.largest_samples(problem, builder.degree_of_longest(problem))]
     if not sizes and data.longest_sample is None:
-        raise DHPError("on a CPU, data of unknown sizes gives no token budget: give --dhp-max-tokens-per-rank.")
+        setting = flag_and_key("max_tokens_per_rank")
+        raise DHPError(f"on a CPU, data of unknown sizes gives no token budget: give {setting}.")
     return builder.budget_for_longest(problem, sizes or [(data.longest_sample or 0,)])
 
 

@@ -2,15 +2,18 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from megatron_dhp.batch.packing import MicroBatch
+from megatron_dhp.batch.sequences import Sequences
 from megatron_dhp.batch.steps import Step, StepSource
 from megatron_dhp.engine.communicators import Communicators
+from megatron_dhp.engine.console import say
+from megatron_dhp.engine.faults import MaskedSamples, RowLosses, describe_failed_step, screen_losses
 from megatron_dhp.engine.model import ForwardStep
 from megatron_dhp.engine.step_log import StepLog, StepRecord
 from megatron_dhp.errors import DHPError
@@ -35,6 +38,7 @@ class Engine:
     kernel: BlockKernel
     sources: Mapping[str, StepSource]  # by split, and open
     log: StepLog
+    masked: MaskedSamples = field(default_factory=MaskedSamples)
     patches: Patches  # what the model needs changed in Megatron
 
     def run_step(
@@ -44,13 +48,19 @@ class Engine:
         began = time.perf_counter()
         step, plan_wait, data_wait = self._fetch(self.sources[split], start, count)
         batches = step.micro_batches
+        say(*self.masked.add(step))
         if step.broken:
-            self.log.masked(step.broken.values())
             batches = tuple(batch.without_loss_on(step.broken) for batch in batches)
         scheduled = time.perf_counter()
-        reports = run_micro_batches(schedule, batches, self.communicators.pool, self.kernel, **call)
+        pool = self.communicators.pool
+        reports, losses = run_micro_batches(schedule, batches, step.sequences, pool, self.kernel, **call)
         synchronize(self.communicators.device)
-        return reports, StepRecord(step, began, plan_wait, data_wait, time.perf_counter() - scheduled)
+        return reports, StepRecord(step, began, plan_wait, data_wait, time.perf_counter() - scheduled, losses)
+
+    def describe_failure(self, record: StepRecord) -> str:
+        """Says on which samples a step's loss was not finite. Every rank calls it."""
+        found = self.communicators.gather({number for rows in record.losses for number in rows.samples()})
+        return describe_failed_step(record.step, sorted(set().union(*found)))
 
     def _fetch(self, source: StepSource, start: int, count: int) -> tuple[Step, float, float]:
         """The step, with the broken samples that any rank found, and the longest waits for its plan and its data.
@@ -84,33 +94,45 @@ class Engine:
 
 
 def run_micro_batches(
-    schedule: Schedule, batches: Sequence[MicroBatch], pool: RankPool, kernel: BlockKernel, **call: Any
-) -> Reports:
+    schedule: Schedule,
+    batches: Sequence[MicroBatch],
+    sequences: Sequences,
+    pool: RankPool,
+    kernel: BlockKernel,
+    **call: Any,
+) -> tuple[Reports, list[RowLosses]]:
     """Calls `schedule` with these micro-batches, and their count, in place of the host's."""
     chunks = len(call["model"]) if isinstance(call["model"], list) else 1
-    on_device = partial(DeviceBatch, pool=pool, kernel=kernel)
+    on_device = partial(DeviceBatch, sequences=sequences, pool=pool, kernel=kernel)
     iterators = [map(on_device, batches) for _ in range(chunks)]
+    losses: list[RowLosses] = []
     planned = {
-        "forward_step_func": partial(_forward_step, call["forward_step_func"]),
+        "forward_step_func": partial(_forward_step, call["forward_step_func"], losses),
         "data_iterator": iterators if chunks > 1 else iterators[0],
         "num_microbatches": len(batches),
     }
-    return schedule(**call | planned)
+    return schedule(**call | planned), losses
 
 
 def _forward_step(
-    forward_step: ForwardStep, batches: Iterator[DeviceBatch], *args: object, **kwargs: object
+    forward_step: ForwardStep, losses: list[RowLosses], batches: Iterator[DeviceBatch], *args: object, **kwargs: object
 ) -> tuple[Tensor, Callable[..., Any] | None]:
     # Drawn here, since a host's forward step leaves its iterator alone on some stages and TP ranks.
     batch = next(batches)
     with batch.running():
         output, loss_function = forward_step(iter([batch.by_key]), *args, **kwargs)
-    return output, None if loss_function is None else partial(_loss, batch, loss_function)
+    return output, None if loss_function is None else partial(_loss, batch, loss_function, losses)
 
 
-def _loss(batch: DeviceBatch, loss_function: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+def _loss(
+    batch: DeviceBatch, loss_function: Callable[..., Any], losses: list[RowLosses], output: object, **kwargs: object
+) -> Any:
+    mask = batch.by_key.get("loss_mask")  # the script may have changed it
+    if isinstance(output, Tensor) and isinstance(mask, Tensor) and output.shape == mask.shape == (1, batch.rows):
+        output, not_finite = screen_losses(output, mask)
+        losses.append(RowLosses(batch.sample_of_row, not_finite))
     with batch.running():
-        result = loss_function(*args, **kwargs)
+        result = loss_function(output, **kwargs)
     if not kwargs.get("non_loss_data") and len(result) != 3:
         raise DHPError(
             f"the loss function returned {len(result)} values, so a token's weight would depend on the plan. Return "

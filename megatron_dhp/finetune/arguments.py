@@ -1,6 +1,7 @@
 """The flags of fine-tuning, and the values that they and the checkpoint's config give to Megatron's."""
 
 import argparse
+import importlib.util
 import math
 
 from megatron_dhp.config.dhp import DHPConfig
@@ -13,11 +14,11 @@ from megatron_dhp.models.tower import Tuning
 from megatron_dhp.models.weights import require_known_tensors
 from megatron_dhp.runtime.device import accelerator
 
+_APEX_FUSION = "fused_weight_gradient_mlp_cuda"  # Megatron's output layer needs it, even beside Transformer Engine
 _WITHOUT_TRANSFORMER_ENGINE = {
     "transformer_impl": "local",
     "apply_rope_fusion": False,
     "no_persist_layer_norm": True,
-    "gradient_accumulation_fusion": False,
     "masked_softmax_fusion": False,
 }
 # Megatron's arguments that would make another model than the checkpoint's, or that our model would pass over.
@@ -38,7 +39,13 @@ def add_vlm_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParse
     group.add_argument("--freeze-projector", action="store_true", help="do not train the projector or the mergers")
     group.add_argument("--freeze-language-model", action="store_true", help="do not train the language model")
     group.add_argument("--recompute-encoder", action="store_true", help="recompute the encoder's blocks in backward")
+    group.add_argument(
+        "--restart-data",
+        action="store_true",
+        help="let a resumed run have other data, another --seed or another --split, and start them from the beginning",
+    )
     parser.set_defaults(
+        gradient_accumulation_fusion=importlib.util.find_spec(_APEX_FUSION) is not None,
         micro_batch_size=1,
         attention_dropout=0.0,
         hidden_dropout=0.0,

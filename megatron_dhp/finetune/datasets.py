@@ -18,11 +18,10 @@ from megatron_dhp.data.corpus_steps import CorpusSteps
 from megatron_dhp.data.processors import Processor
 from megatron_dhp.data.settings import DataSettings
 from megatron_dhp.errors import DHPError
-from megatron_dhp.hosts.megatron_lm.run import PlannedDataset
+from megatron_dhp.hosts.handlers import SPLITS
 from megatron_dhp.planner import ModelShape, SizeTable
 from megatron_dhp.planner.memory import sample_loads, tokens_per_patch
 
-SPLITS = ("train", "valid", "test")
 _DEFAULT_EVALUATION_STEPS = 10
 _SAMPLES_FOR_FRAME_SIZE = 32
 _PATIENCE = timedelta(days=1)  # indexing a large corpus can take hours; a launcher ends the job if rank 0 dies
@@ -70,7 +69,7 @@ def open_datasets(
     settings: DataSettings,
     longest: int,
     shape_for: Callable[[int], ModelShape],
-) -> tuple[dict[str, PlannedDataset], ModelShape]:
+) -> tuple[dict[str, CorpusSteps], ModelShape]:
     """The splits that have data, and the model's shape for this data's typical patches in a frame."""
     limit, limit_name = _limit(args, longest, shape_for(1))
     opened: dict[_Blend, Corpus] = {}
@@ -97,8 +96,8 @@ def open_datasets(
     if not corpora:
         raise DHPError("no data was given: name a JSON or JSONL manifest of conversations with --data-path.")
     steps = partial(CorpusSteps, seed=args.seed, workers=args.num_workers, mask_broken=settings.broken_media == "mask")
-    datasets = {split: PlannedDataset(split, steps(corpus)) for split, corpus in corpora.items()}
-    return datasets, shape_for(_patches_per_frame(next(iter(corpora.values()))))
+    sources = {split: steps(corpus) for split, corpus in corpora.items()}
+    return sources, shape_for(_patches_per_frame(next(iter(corpora.values()))))
 
 
 @contextlib.contextmanager

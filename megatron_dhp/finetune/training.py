@@ -2,7 +2,8 @@
 
 import argparse
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,12 @@ from typing import Any
 import torch
 from megatron.core.enums import ModelType
 from megatron.core.rerun_state_machine import get_rerun_state_machine
+from megatron.core.transformer import TransformerConfig
 from megatron.training import arguments, get_args, print_rank_0
 from torch import Tensor
 
-from megatron_dhp.data.processors import load_processor
+from megatron_dhp.data.corpus_steps import CorpusSteps
+from megatron_dhp.data.processors import Processor, load_processor
 from megatron_dhp.data.settings import DataSettings
 from megatron_dhp.engine.model import model_shape
 from megatron_dhp.errors import DHPError
@@ -26,52 +29,35 @@ from megatron_dhp.finetune.arguments import (
     tuning_of,
 )
 from megatron_dhp.finetune.datasets import open_datasets, set_evaluation_arguments
+from megatron_dhp.finetune.origin import RunOrigin, refuse_another_model
+from megatron_dhp.hosts.handlers import SPLITS
 from megatron_dhp.hosts.megatron_lm import hooks
+from megatron_dhp.hosts.megatron_lm.run import PlannedDataset
 from megatron_dhp.mcore import older_core
 from megatron_dhp.mcore.device_batch import require_batch
 from megatron_dhp.mcore.patching import Hook, Patches
 from megatron_dhp.models.description import ModelDescription
-from megatron_dhp.models.megatron_checkpoint import Origin
-from megatron_dhp.models.sources import seeded_weights
+from megatron_dhp.models.sources import StoredWeights, seeded_weights
+from megatron_dhp.models.tower import Tuning
 from megatron_dhp.models.vlm import VisionLanguageModel
 from megatron_dhp.models.weights import fill_parameters
+from megatron_dhp.planner import ModelShape
 from megatron_dhp.planner.models import vision_shape
 
 
-class Job:
-    """What is settled from the command line, before any group exists, and needed later."""
+@dataclass(frozen=True, kw_only=True)
+class FineTuning:
+    """The model and the data that the command line names. They are opened before any group exists."""
 
-    def add_arguments(self, parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-        self.parser = parser
-        return add_vlm_arguments(parser)
+    description: ModelDescription
+    stored: StoredWeights | None
+    tuning: Tuning
+    processor: Processor
+    shape: ModelShape
+    sources: Mapping[str, CorpusSteps]  # by split
+    origin: RunOrigin
 
-    def prepare(self, validate_args: Callable[..., Any], args: argparse.Namespace, *rest: Any, **kwargs: Any) -> Any:
-        self.description, self.stored = open_model(args)
-        set_model_arguments(args, self.parser, self.description)
-        self.tuning = tuning_of(args, self.description)
-        planned = args.dhp
-        longest = set_parallel_arguments(args)
-        set_evaluation_arguments(args)
-        require_schedule(args)
-        _refuse_another_model(args, self.description)
-        result = validate_args(args, *rest, **kwargs)
-        if not planned:
-            print_rank_0(f"> without --dhp: static groups of {args.context_parallel_size} ranks, on DHP's attention")
-        settings = DataSettings.from_arguments(args)
-        self.processor = load_processor(args.hf_model, settings)
-        self.datasets, self.shape = open_datasets(args, self.processor, settings, longest, partial(self._shape, args))
-        return result
-
-    def _shape(self, args: argparse.Namespace, patches_per_frame: int) -> Any:
-        encoder, tuning, vision = self.description.encoder, self.tuning, None
-        if encoder:
-            vision = vision_shape(
-                encoder, patches_per_frame, trainable=not tuning.freeze_encoder, recompute=tuning.recompute_encoder
-            )
-        config = argparse.Namespace(**vars(args), gated_linear_unit=True)
-        return model_shape(config, args.padded_vocab_size, trainable=not self.tuning.freeze_language, vision=vision)
-
-    def build_model(self, config: Any = None, **placement: Any) -> VisionLanguageModel:
+    def build_model(self, config: TransformerConfig | None = None, **placement: Any) -> VisionLanguageModel:
         args = get_args()
         config = config or arguments.core_transformer_config_from_args(args)
         config.perform_initialization = False  # every parameter is set below
@@ -90,30 +76,54 @@ class Job:
         fill_parameters(model, self.stored or seeded, with_tower=self.stored is not None)
         return model
 
-    def provide_datasets(self, sample_counts: Any, vp_stage: int | None = None) -> tuple[Any, ...]:
-        if get_args().rank == 0 and not vp_stage:  # only now, as the checkpoint has loaded
-            _note_origin(get_args(), self.description, self.datasets.get("train"))
-        return tuple(self.datasets.get(split) for split in ("train", "valid", "test"))
+    def datasets(self, vp_stage: int | None) -> tuple[PlannedDataset | None, ...]:
+        """Megatron asks for them once it has loaded the checkpoint."""
+        args, origin = get_args(), self.origin.at(older_core.train_state().consumed_train_samples)
+        if args.save and args.rank == 0 and not vp_stage and not args.skip_train:
+            origin.save(Path(args.save))
+        return tuple(
+            PlannedDataset(split, self.sources[split], origin.data_start if split == "train" else 0)
+            if split in self.sources
+            else None
+            for split in SPLITS
+        )
 
 
-def _refuse_another_model(args: argparse.Namespace, description: ModelDescription) -> None:
-    earlier = Origin.load(Path(args.load)) if args.load else None
-    for name, value in description.megatron_arguments().items():
-        if earlier and earlier.dimensions.get(name, value) != value:
-            raise DHPError(
-                f"--load {args.load} started from {earlier.hf_model}, with {name} {earlier.dimensions[name]}, but "
-                f"{args.hf_model} gives {value}: name that model, with the flags of that run."
-            )
+def open_fine_tuning(
+    args: argparse.Namespace, parser: argparse.ArgumentParser, validate_args: Callable[[], object]
+) -> FineTuning:
+    """Completes Megatron's arguments from the checkpoint, has Megatron check them, and indexes the data."""
+    description, stored = open_model(args)
+    set_model_arguments(args, parser, description)
+    tuning, planned = tuning_of(args, description), args.dhp
+    longest = set_parallel_arguments(args)
+    set_evaluation_arguments(args)
+    require_schedule(args)
+    refuse_another_model(args, description)
+    validate_args()
+    if not planned:
+        print_rank_0(f"> without --dhp: static groups of {args.context_parallel_size} ranks, on DHP's attention")
+    settings = DataSettings.from_arguments(args)
+    processor = load_processor(args.hf_model, settings)
+    sources, shape = open_datasets(args, processor, settings, longest, partial(_shape, args, description, tuning))
+    origin = RunOrigin(args, description, sources["train"].fingerprint if "train" in sources else None)
+    return FineTuning(
+        description=description,
+        stored=stored,
+        tuning=tuning,
+        processor=processor,
+        shape=shape,
+        sources=sources,
+        origin=origin,
+    )
 
 
-def _note_origin(args: argparse.Namespace, description: ModelDescription, train: Any) -> None:
-    model = str(Path(args.hf_model).resolve()) if Path(args.hf_model).is_dir() else args.hf_model
-    origin = Origin(model, train and train.source.fingerprint, description.megatron_arguments())
-    earlier = Origin.load(Path(args.load)) if args.load and not args.finetune else None
-    if earlier and origin.data and earlier.data != origin.data:
-        print(f"[dhp] warning: {args.load} was trained on other data or sampling settings; its order will not continue")
-    if args.save:
-        origin.save(Path(args.save))
+def _shape(args: argparse.Namespace, description: ModelDescription, tuning: Tuning, frame_patches: int) -> ModelShape:
+    vision = description.encoder and vision_shape(
+        description.encoder, frame_patches, trainable=not tuning.freeze_encoder, recompute=tuning.recompute_encoder
+    )
+    config = argparse.Namespace(**vars(args), gated_linear_unit=True)
+    return model_shape(config, args.padded_vocab_size, trainable=not tuning.freeze_language, vision=vision)
 
 
 def forward_step(batches: object, model: VisionLanguageModel) -> tuple[Tensor, Callable[..., object]]:
@@ -131,7 +141,7 @@ def forward_step(batches: object, model: VisionLanguageModel) -> tuple[Tensor, C
 
 
 def _loss(mask: Tensor, losses: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    total, count = (losses.float() * mask).sum(), mask.sum()
+    total, count = losses.float().masked_fill(mask == 0, 0).sum(), mask.sum()
     if get_args().check_for_nan_in_loss_and_grad:
         get_rerun_state_machine().validate_result(
             result=total,
@@ -144,16 +154,30 @@ def _loss(mask: Tensor, losses: Tensor) -> tuple[Tensor, Tensor, dict[str, Tenso
 
 
 def pretrain() -> None:
-    job, patches = Job(), Patches("Megatron-LM")
+    # Megatron makes the parser, checks the arguments and asks for the model in three calls of its own.
+    parsers: list[argparse.ArgumentParser] = []
+    opened: list[FineTuning] = []
+
+    def add_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        parsers.append(parser)
+        return add_vlm_arguments(parser)
+
+    def validate_args(original: Callable[..., object], args: argparse.Namespace, *rest: object) -> argparse.Namespace:
+        opened.append(open_fine_tuning(args, parsers[-1], partial(original, args, *rest)))
+        return args
+
+    def provide_datasets(sample_counts: object, vp_stage: int | None = None) -> tuple[PlannedDataset | None, ...]:
+        return opened[-1].datasets(vp_stage)
+
+    provide_datasets.is_distributed = True  # type: ignore[attr-defined]
+    patches = Patches("Megatron-LM")
     hooks.install()
-    patches.apply([Hook("megatron.training.arguments:validate_args", job.prepare, "reads the checkpoint's config")])
-    provider = partial(job.provide_datasets)
-    provider.is_distributed = True  # type: ignore[attr-defined]
+    patches.apply([Hook("megatron.training.arguments:validate_args", validate_args, "reads the checkpoint's config")])
     try:
         older_core.pretrain(
-            job.add_arguments,
-            train_valid_test_dataset_provider=provider,
-            model_provider=job.build_model,
+            add_arguments,
+            train_valid_test_dataset_provider=provide_datasets,
+            model_provider=lambda **placement: opened[-1].build_model(**placement),
             model_type=ModelType.encoder_or_decoder,
             forward_step_func=forward_step,
         )

@@ -10,16 +10,18 @@ from functools import partial
 from typing import Any, Protocol, SupportsFloat, TypedDict, TypeVar
 
 from megatron.core.num_microbatches_calculator import get_num_microbatches
-from megatron.core.rerun_state_machine import get_rerun_state_machine
+from megatron.core.rerun_state_machine import RerunStateMachine, get_rerun_state_machine
 
+from megatron_dhp.engine.console import say
 from megatron_dhp.engine.step import Reports, Schedule
-from megatron_dhp.engine.step_log import StepRecord, say
+from megatron_dhp.engine.step_log import StepRecord
 from megatron_dhp.errors import DHPError
 from megatron_dhp.hosts.run import TrainingRun
 from megatron_dhp.mcore.attention import build_with_dhp_attention
 
 SPLITS = ("train", "valid", "test")
 Result = TypeVar("Result")
+Verdict = tuple[bool, bool, int]  # on a step: whether to save, whether to exit, and with which status
 
 
 class SampleRange(TypedDict):
@@ -54,13 +56,27 @@ def run_step(run: TrainingRun, schedule: Schedule, **call: Any) -> Reports:
 
 def train_step(run: TrainingRun, original: Callable[..., Result], *args: object, **kwargs: object) -> Result:
     run.last_step = None
+    # Megatron checks no result of a first step, since it could not yet save. `judge_step` sees to that.
+    get_rerun_state_machine().first_iteration_complete = True
     result = original(*args, **kwargs)
+    run.has_stepped = True
     if run.last_step is None:
         raise DHPError(
             "DHP is on, but a step ran without a plan: something has replaced Megatron's schedule after DHP hooked "
             "it. Call DHP's install() last."
         )
     return result
+
+
+def judge_step(run: TrainingRun, original: Callable[..., Verdict], machine: RerunStateMachine) -> Verdict:
+    """Says on which samples a step failed. Where there is something to save, Megatron goes on to save and exit."""
+    _, must_exit, _ = verdict = original(machine)
+    if must_exit and run.engine is not None and run.last_step is not None:
+        fault = f"training stops, as {run.engine.describe_failure(run.last_step)}."
+        if not (run.save_folder and run.has_stepped):
+            raise DHPError(fault)
+        say(fault)
+    return verdict
 
 
 def skip_step(data_iterator: DataIterator) -> None:

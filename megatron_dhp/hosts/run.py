@@ -27,9 +27,11 @@ class TrainingRun(ABC):
         config: DHPConfig,
         communicators: Communicators,
         longest_sample: int | None,
+        save_folder: str | None,
         adjust_cost: Callable[[CostModel], CostModel] | None = None,
     ) -> None:
-        self.config, self.communicators = config, communicators
+        self.config, self.communicators, self.save_folder = config, communicators, save_folder
+        self.has_stepped = False
         self.sources: dict[str, StepSource] = {}
         self.engine: Engine | None = None
         self.last_step: StepRecord | None = None  # the training step that the host has yet to log
@@ -60,6 +62,7 @@ class TrainingRun(ABC):
             source.close()
         self.communicators.close()
         if self.engine is not None:
+            self.engine.log.close()
             self.engine.patches.undo()
 
 

@@ -1,4 +1,4 @@
-"""Our attention in the seat of a layer spec's `core_attention`, and the pack description that reaches it."""
+"""Our attention as a layer spec's `core_attention`, and the pack description that reaches it."""
 
 import contextlib
 import copy
@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from megatron.core.packed_seq_params import PackedSeqParams
@@ -24,6 +25,14 @@ _STOCK_CORES = ("DotProductAttention", "TEDotProductAttention")
 _exempt = ContextVar("exempt", default=False)
 
 
+class PackSequences(NamedTuple):
+    """The loader's sequences that have rows in a pack, numbered from 1. Each is a sample, or several in a row."""
+
+    of_row: Tensor  # [rows]; 0 for padding
+    tokens: Tensor  # [1 + sequences]: in the whole of each
+    in_step: int  # how many the step has
+
+
 @dataclass
 class PlannedPack(PackedSeqParams):
     """A pack and its group. It goes with the micro-batch, since backward runs after other groups were in use."""
@@ -33,6 +42,7 @@ class PlannedPack(PackedSeqParams):
     positions: Tensor | None = None  # [rows]: where each row lies within its sample
     angles: Tensor | None = None  # [rows, 1, 1, head_dim], from a model that makes its own rotary angles
     padding: Tensor | None = None  # bool [rows]
+    sequences: PackSequences | None = None
 
 
 def planned_pack(layout: PackLayout, group: GroupView, kernel: BlockKernel) -> PlannedPack:

@@ -9,7 +9,8 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from megatron_dhp.batch.packing import MicroBatch
-from megatron_dhp.mcore.attention import planned_pack
+from megatron_dhp.batch.sequences import Sequences
+from megatron_dhp.mcore.attention import PackSequences, planned_pack
 from megatron_dhp.mcore.patching import temporarily
 from megatron_dhp.runtime.device import upload
 from megatron_dhp.runtime.groups import RankPool
@@ -24,12 +25,15 @@ class DeviceBatch:
     A script's forward step gets `by_key`, and what it changes there holds for the columns here too.
     """
 
-    def __init__(self, batch: MicroBatch, pool: RankPool, kernel: BlockKernel) -> None:
+    def __init__(self, batch: MicroBatch, sequences: Sequences, pool: RankPool, kernel: BlockKernel) -> None:
         columns = {**batch.columns, "padding_mask": batch.sample_of_row < 0}
         tensors = {name: upload(column.reshape(-1, batch.layout.rows), pool.device) for name, column in columns.items()}
         self.group = pool.view(batch.ranks, batch.a2a)
         self.pack = planned_pack(batch.layout, self.group, kernel)
         self.pack.padding = tensors["padding_mask"][0]
+        of_row, tokens = sequences.in_pack(batch.samples, batch.sample_of_row)
+        self.pack.sequences = PackSequences(upload(of_row, pool.device), upload(tokens, pool.device), len(sequences))
+        self.sample_of_row = batch.sample_of_row
         self.route, self.pixels, self.frames = batch.route, batch.pixels, batch.frames
         self.rows, self.uses_all_parameters = batch.layout.rows, batch.uses_all_parameters
         self.by_key: dict[str, Any] = dict(

@@ -1,22 +1,31 @@
-"""Mixture-of-experts layers under a plan: padding stays out of their statistics, and no static group enters them."""
+"""Mixture-of-experts layers under a plan: their routers' losses are those of one rank, and padding has no part in them.
 
-from collections.abc import Sequence
+Megatron takes a balance loss over the tokens that share a micro-batch, which a plan would change. Here it is taken over
+each sequence that the loader gave, wherever its rows lie, as on one rank with a micro-batch size of 1.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import torch
+import torch.distributed as dist
 from megatron.core.models.gpt import GPTModel
+from megatron.core.num_microbatches_calculator import get_num_microbatches
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.moe.router import TopKRouter
+from torch import Tensor, nn
 
 from megatron_dhp.errors import DHPError
 from megatron_dhp.mcore import older_core
-from megatron_dhp.mcore.attention import PlannedPack
-from megatron_dhp.mcore.patching import Patches
-
-_BALANCING_LOSSES = ("aux_loss", "seq_aux_loss", "global_aux_loss")
+from megatron_dhp.mcore.attention import PackSequences, PlannedPack
+from megatron_dhp.mcore.patching import Call, Hook, Patches
 
 
 def prepare_experts(config: TransformerConfig, language_models: Sequence[GPTModel], patches: Patches) -> None:
-    """Makes a model's routers, if it has any, count the real tokens of planned packs."""
+    """Makes a model's routers, if it has any, follow planned packs."""
     if config.num_moe_experts is None:
         return
     spread = config.expert_model_parallel_size * config.expert_tensor_parallel_size
@@ -25,38 +34,104 @@ def prepare_experts(config: TransformerConfig, language_models: Sequence[GPTMode
             "the allgather token dispatcher needs as many tokens on every rank, and a plan gives each its own "
             "number: set moe_token_dispatcher_type to alltoall."
         )
-    patches.apply(older_core.ROUTER_HOOKS)
+    patches.apply([*_HOOKS, *older_core.ROUTER_HOOKS])
     for model in language_models:
         model.decoder.register_forward_pre_hook(_mask_padding, with_kwargs=True)
-        for router in model.modules():
-            if isinstance(router, TopKRouter):
-                # Static CP peers hold unrelated packs now.
-                router.tp_cp_group = router.tp_group
+        for layer in model.decoder.layers:
+            for router in (module for module in layer.modules() if isinstance(module, TopKRouter)):
+                layer.register_forward_pre_hook(partial(_note_pack, router), with_kwargs=True)
+                layer.register_forward_hook(partial(_note_pack_again_in_backward, router))
 
 
-def expert_warnings(config: TransformerConfig) -> list[str]:
-    kinds, weights = (
-        _listed(getattr(config, f"moe_{name}")) for name in ("router_load_balancing_type", "aux_loss_coeff")
-    )
-    used = [kind for kind, weight in zip(kinds, weights, strict=False) if kind in _BALANCING_LOSSES and weight]
-    if config.num_moe_experts is None or not used:
-        return []
-    return [
-        f"warning: the MoE auxiliary loss ({', '.join(used)}) balances the tokens that share a micro-batch, so it "
-        "depends on the plan, and gradients differ from those without DHP. With --moe-aux-loss-coeff 0 they match."
-    ]
+# Megatron hands a router no pack, and recomputes it after later micro-batches have passed through.
+_pack_at: WeakKeyDictionary[TopKRouter, PlannedPack] = WeakKeyDictionary()
 
 
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+def _note_pack(router: TopKRouter, layer: nn.Module, args: object, kwargs: dict[str, Any]) -> None:
+    if isinstance(pack := kwargs.get("packed_seq_params"), PlannedPack):  # or else the layer's attention refuses
+        _pack_at[router] = pack
 
 
-def _mask_padding(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _note_pack_again_in_backward(router: TopKRouter, layer: nn.Module, args: object, output: Sequence[Tensor]) -> None:
+    pack = _pack_at[router]
+    if output[0].requires_grad:
+        output[0].register_hook(lambda grad: _pack_at.__setitem__(router, pack))
+
+
+def _mask_padding(decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
     """Here and not at the model, which cuts the mask for sequence parallelism on its first stage only."""
-    params = kwargs.get("packed_seq_params")
-    if not isinstance(params, PlannedPack) or params.padding is None:
+    pack = kwargs.get("packed_seq_params")
+    if not isinstance(pack, PlannedPack) or pack.padding is None:
         return None
-    mask, tp = params.padding, decoder.pg_collection.tp
-    if decoder.config.sequence_parallel:
-        mask = mask.chunk(tp.size())[tp.rank()]
-    return args, {**kwargs, "padding_mask": mask[None]}
+    groups: Any = decoder.pg_collection
+    return args, {**kwargs, "padding_mask": _own_rows(pack.padding, decoder.config, groups.tp)[None]}
+
+
+def _own_rows(column: Tensor, config: TransformerConfig, tp: dist.ProcessGroup) -> Tensor:
+    return column.chunk(tp.size())[tp.rank()] if config.sequence_parallel else column
+
+
+def _balance(
+    kind: str,
+    name: str,
+    original: Callable[..., Tensor],
+    router: TopKRouter,
+    probs: Tensor,
+    scores: Tensor,
+    chosen: Tensor,
+    *args: object,
+    **kwargs: object,
+) -> Tensor:
+    """The Switch Transformer's loss: each row's scores, weighted by how often its sequence chose each expert."""
+    if router not in _pack_at or not (weight := router.get_aux_loss_coeff(kind)):
+        return original(router, probs, scores, chosen, *args, **kwargs)
+    sequences, of_row = _sequences_at(router)
+    experts = scores.shape[1]
+    counts = torch.zeros(len(sequences.tokens), experts, dtype=torch.int32, device=scores.device)
+    counts.index_add_(0, of_row, chosen.int())
+    for group in (_pack_at[router].cp_group, *([router.tp_group] if router.config.sequence_parallel else [])):
+        if group.size() > 1:
+            dist.all_reduce(counts, group=group)
+    load = counts * (experts / router.topk) / sequences.tokens[:, None]
+    return _attach(router, probs, name, weight, (scores.float() * load[of_row]).sum(dim=1))
+
+
+def _z_loss(
+    original: Callable[..., Tensor], router: TopKRouter, logits: Tensor, *args: object, **kwargs: object
+) -> Tensor:
+    weight = router.config.moe_z_loss_coeff
+    if router not in _pack_at or weight is None or not (router.training and torch.is_grad_enabled()):
+        return original(router, logits, *args, **kwargs)
+    return _attach(router, logits, "z_loss", weight, logits.float().logsumexp(dim=1).square())
+
+
+def _sequences_at(router: TopKRouter) -> tuple[PackSequences, Tensor]:
+    """The pack's sequences, and that of each row which reaches this router."""
+    if (sequences := _pack_at[router].sequences) is None:
+        raise RuntimeError("a router was run on a pack that no step made")
+    return sequences, _own_rows(sequences.of_row, router.config, router.tp_group)
+
+
+def _attach(router: TopKRouter, carrier: Tensor, name: str, weight: float, by_row: Tensor) -> Tensor:
+    """Has backward through `carrier` take in these rows' losses, and logs their mean over the step's sequences."""
+    sequences, of_row = _sequences_at(router)
+    by_row = by_row.masked_fill(of_row == 0, 0)
+    # The log sums over `tp_cp_group`, and then takes the mean over replicas and the micro-batches that the host counts.
+    parts = get_num_microbatches() * router.tp_dp_cp_group.size() // router.tp_cp_group.size()
+    share = (by_row.detach() / sequences.tokens[of_row]).sum() * (parts / sequences.in_step)
+    older_core.log_router_loss(name, share, router.layer_number, router.config.num_layers, router.tp_cp_group)
+    return MoEAuxLossAutoScaler.apply(carrier, weight * by_row.sum())  # divided later by the step's tokens
+
+
+_ROUTER, _BY_PLAN = f"{TopKRouter.__module__}:TopKRouter", "it would depend on the plan"
+_BALANCE = ("probs", "scores_for_aux_loss", "routing_map")
+_HOOKS = (
+    Hook(f"{_ROUTER}._apply_aux_loss", partial(_balance, "aux_loss", "load_balancing_loss"), _BY_PLAN, _BALANCE),
+    Hook(
+        f"{_ROUTER}._apply_seq_aux_loss",
+        partial(_balance, "seq_aux_loss", "seq_load_balancing_loss"),
+        _BY_PLAN,
+        _BALANCE,
+    ),
+    Hook(f"{_ROUTER}.apply_z_loss", _z_loss, "it would log an idle rank's loss as 0", ("logits",)),
+)

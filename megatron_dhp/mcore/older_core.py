@@ -4,7 +4,6 @@ import argparse
 import copy
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,13 +11,12 @@ from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor
 
-from megatron_dhp.mcore.patching import Hook, bind
+from megatron_dhp.mcore.patching import Hook
 from megatron_dhp.runtime.device import accelerator
 
 # Where these versions keep what the hosts hook.
 TP_BATCH_HELPER = "megatron.training.utils:get_batch_on_this_tp_rank"
 PACKED_CP_BATCH_HELPER = "megatron.core.utils:get_thd_batch_on_this_cp_rank"
-EXPERT_LOSS_REPORT = "megatron.training.training:track_moe_metrics"
 # Their scripts unpack a batch's values in this order, and remove no other keys.
 BATCH_KEYS = (
     *("tokens", "labels", "loss_mask", "attention_mask", "position_ids"),
@@ -69,6 +67,12 @@ def level_evaluation_reports(reports: list[dict[str, Tensor]], pool: dist.Proces
             report[name] = total / (pool.size() * len(reports))
 
 
+def log_router_loss(name: str, value: Tensor, layer: int, layers: int, summed_over: dist.ProcessGroup) -> None:
+    tracker = getattr(moe_utils, "get_moe_metrics_tracker", None)
+    record = tracker().record if tracker else moe_utils.save_to_aux_losses_tracker
+    record(name, value, layer, layers, reduce_group=summed_over)
+
+
 def clear_expert_losses() -> None:
     tracker = getattr(moe_utils, "get_moe_metrics_tracker", None)
     (tracker().clear if tracker else moe_utils.clear_aux_losses_tracker)()
@@ -76,13 +80,6 @@ def clear_expert_losses() -> None:
 
 def _put_off_device_check(original: Callable[..., object], *args: object, **kwargs: object) -> object:
     return original(*args, **kwargs | ({"allow_no_cuda": True} if accelerator() == "cpu" else {}))
-
-
-def _balance_no_tokens(original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    call = bind(original, args, kwargs)
-    if torch.is_tensor(tokens := call.arguments["total_num_tokens"]):
-        call.arguments["total_num_tokens"] = tokens.clamp(min=1)
-    return original(*call.args, **call.kwargs)
 
 
 def _count_real_tokens(
@@ -102,12 +99,6 @@ TRAINING_HOOKS = (
     ),
 )
 ROUTER_HOOKS = (
-    Hook(
-        "megatron.core.transformer.moe.router:switch_load_balancing_loss_func",
-        _balance_no_tokens,
-        "it divides by zero on a rank that holds only padding",
-        ("total_num_tokens",),
-    ),
     Hook(
         "megatron.core.transformer.moe.router:TopKRouter._apply_expert_bias",
         _count_real_tokens,

@@ -1,10 +1,8 @@
-"""Reads a run's checkpoint, in one process and running none of its pickles: its tensors, and where it started."""
+"""Reads a run's checkpoint, in one process and running none of its pickles."""
 
-import json
 import pickle
 import re
 import warnings
-from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -12,13 +10,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
-from typing_extensions import Self
 
 from megatron_dhp.errors import DHPError
-from megatron_dhp.files import load_json, read_text
-from megatron_dhp.outputs import OWN_FILE, write_output
+from megatron_dhp.files import read_text
 
-_ORIGIN, _ORIGIN_VERSION = "megatron_dhp.json", 1
 _LATEST, _CONTENTS = "latest_checkpointed_iteration.txt", ".metadata"
 _ITERATION = re.compile(r"iter_([0-9]+)")
 _MODEL_KEY = re.compile(r"(tower|embedding|decoder|output_layer)\.")
@@ -32,29 +27,6 @@ _TABLE_OF_CONTENTS = {
     "torch.serialization": ("_get_layout",),
     "torch": ("Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))),
 }
-
-
-@dataclass(frozen=True)
-class Origin:
-    """A note beside a run's checkpoints on what it started from, since Megatron's own record of that is a pickle."""
-
-    hf_model: str
-    data: str | None  # the fingerprint of the training corpus
-    dimensions: dict[str, object]  # under the names of Megatron's arguments
-
-    def save(self, folder: Path) -> None:
-        with write_output(folder / _ORIGIN, OWN_FILE) as file:
-            json.dump({"version": _ORIGIN_VERSION, **asdict(self)}, file, indent=2)
-
-    @classmethod
-    def load(cls, folder: Path) -> Self | None:
-        path = folder / _ORIGIN
-        if not path.is_file():
-            return None
-        note = load_json(path)
-        if not isinstance(note, dict) or note.get("version") != _ORIGIN_VERSION or "hf_model" not in note:
-            raise DHPError(f"{path} is not of version {_ORIGIN_VERSION}: upgrade megatron-dhp, or delete the file.")
-        return cls(str(note["hf_model"]), note.get("data"), dict(note.get("dimensions") or {}))
 
 
 def find_iteration(folder: Path, iteration: int | None) -> Path:

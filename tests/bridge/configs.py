@@ -161,6 +161,16 @@ def default_caps_are_lifted_and_cut_samples_are_reported(folder):
         list(adapter(cut))
 
 
+def no_choice_of_data_and_no_checkpoint_is_lost(folder):
+    with pytest.raises(DHPError, match=r"vlm\.video_fps is 1.*only pretrain_vlm\.py"):
+        enable(tiny_config("gpt"), "vlm.video_fps=1")
+    (saved := Path(folder, "earlier", "iter_0000001")).mkdir(parents=True)
+    (saved / ".metadata").touch()
+    for key, value in (("save", saved.parent), ("load", "mistyped"), ("pretrained_checkpoint", "mistyped")):
+        with pytest.raises(DHPError, match=rf"checkpoint\.{key} is "):
+            enable(tiny_config("gpt"), f"checkpoint.{key}={value}").validate()
+
+
 def the_recipes_keys_are_bridges_own(folder):
     config = tiny_config("qwen")
     datasets = (bridges_own_dataset("mock"), sections.GPTDatasetConfig)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from megatron_dhp.batch.sample import Frame
-from megatron_dhp.engine.calibration.trials import TrialDesign
 from megatron_dhp.engine.calibration.fit import fit_cost, relative_errors, typical_seconds
+from megatron_dhp.engine.calibration.trials import TrialDesign
 from megatron_dhp.planner import ModelShape, Problem, VisionShape, estimate_cost
 
 VISION = VisionShape(layers=24, hidden=1024, ffn_hidden=4096, patch_width=1536, patches_per_frame=256)

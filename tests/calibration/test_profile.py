@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from megatron_dhp import DHPConfig, DHPError
-from megatron_dhp.engine.step_log import Drift
+from megatron_dhp.engine.console import Drift
 from megatron_dhp.planner import estimate_cost
 from megatron_dhp.planner.builder import choose_budget
 from megatron_dhp.planner.memory import DeviceMemory

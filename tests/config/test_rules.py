@@ -34,6 +34,8 @@ REFUSED = [
     ("--context-parallel-size 0", "is 0: give a whole number from 1 to"),
 ]
 REFUSED_WITH_DHP = [
+    ("--num-experts 4 --moe-router-load-balancing-type global_aux_loss --moe-aux-loss-coeff 0.1", "order of micro"),
+    ("--num-experts 4 --moe-aux-loss-coeff 0.1 --micro-batch-size 2", "would couple sequences"),
     ("--dynamic-context-parallel", "second set of groups"),
     ("--cuda-graph-impl local", "CUDA graphs"),
     ("--attention-dropout 0.1", "set it to 0"),

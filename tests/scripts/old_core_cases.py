@@ -5,7 +5,7 @@ import math
 import pytest
 
 from tests.scripts.jobs import SFT, assert_same_steps, baseline, from_step, train
-from tests.scripts.test_experts import BALANCED, assert_padding_is_not_counted, expert_statistics
+from tests.scripts.test_experts import SPLIT_BY_TP_AND_A_RING, assert_balances_as_one_rank
 from tests.training import jobs as vision
 from tests.training.conftest import checkpoint, manifest, oracle  # noqa: F401
 
@@ -29,8 +29,8 @@ def test_gpt_script(tmp_path):
     assert run.evaluations == pytest.approx(expected.evaluations, rel=0.1) and all(map(math.isfinite, run.evaluations))
 
 
-def test_expert_statistics(tmp_path):
-    assert_padding_is_not_counted(train(4, BALANCED, tmp_path / "log", observer=expert_statistics))
+def test_the_balance_loss_is_that_of_one_rank(documents, tmp_path):
+    assert_balances_as_one_rank(documents, tmp_path, [SPLIT_BY_TP_AND_A_RING])
 
 
 def test_vision_language_training(checkpoint, manifest, oracle, tmp_path):  # noqa: F811

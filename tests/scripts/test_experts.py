@@ -23,59 +23,78 @@ def test_expert_parallelism_matches_with_the_bias_and_the_z_loss(documents, tmp_
     run = train(4, f"{flags} {from_step(tmp_path, 1)} {layout} --dhp-max-tokens-per-rank 40", tmp_path / "log")
     assert_same_steps(run, expected, [2, 3, 4])
     assert run.degrees() == {1, 2}
-    assert "auxiliary loss" not in run.output
+    assert logged(run, "z_loss") == pytest.approx(logged(expected, "z_loss")[1:], rel=1e-4)
+
+
+def logged(run, name):
+    values = [float(value) for value in re.findall(rf" {name}: (\S+)", run.output)]
+    assert values, f"{name} was not logged"
+    return values
+
+
+BOTH_BALANCES = "--moe-router-load-balancing-type aux_loss seq_aux_loss --moe-aux-loss-coeff 0.5 0.3"
+
+
+def assert_balances_as_one_rank(documents, folder, layouts):
+    """Without the plugin, each sequence of several documents is one micro-batch."""
+    data = f"--data-path {documents} --reset-position-ids --reset-attention-mask --no-masked-softmax-fusion"
+    flags = f"{EXPERTS} {BOTH_BALANCES} {data} --transformer-impl local --train-iters 3 --global-batch-size 6"
+    flags += " --optimizer sgd --sgd-momentum 0 --lr 0.3 --no-load-optim"
+    expected = baseline(f"{flags} --save {folder} --save-interval 1")
+    for count, layout, degrees in layouts:
+        run = train(count, f"{flags} {from_step(folder, 1)} {layout}", folder / "log")
+        assert_same_steps(run, expected, [2, 3])
+        assert run.degrees() == degrees and all(len(step["sizes"]) > 6 for step in run.plans)
+        for name in ("load_balancing_loss", "seq_load_balancing_loss"):
+            assert logged(run, name) == pytest.approx(logged(expected, name)[1:], rel=1e-4)
+
+
+SPLIT_BY_TP_AND_A_RING = (
+    4,
+    "--tensor-model-parallel-size 2 --sequence-parallel --expert-model-parallel-size 2 --dhp-max-tokens-per-rank 48",
+    {2},
+)
+
+
+def test_the_balance_loss_is_that_of_one_rank(documents, tmp_path):
+    packed_and_recomputed = "--pipeline-model-parallel-size 2 --recompute-granularity selective --recompute-modules moe"
+    packed_and_recomputed += " --dhp-max-tokens-per-rank 192 --dhp-solver static --dhp-static-degree 1"
+    assert_balances_as_one_rank(documents, tmp_path, [SPLIT_BY_TP_AND_A_RING, (2, packed_and_recomputed, {1})])
 
 
 def expert_statistics():
-    """For each step, the tokens that the rank's first router counted, and the auxiliary losses that it made."""
+    """For each step, the tokens that the rank's first router counted."""
     from megatron.core.transformer.moe.router import TopKRouter
     from megatron.training import training
 
-    steps, losses = [], []
-    finalize, attach = training.finalize_model_grads, TopKRouter.attach_and_log_load_balancing_loss
-
-    def spy_on_loss(router, activation, weight, loss, *args, **kwargs):
-        losses.append(loss.item() / weight)
-        return attach(router, activation, weight, loss, *args, **kwargs)
+    steps, finalize = [], training.finalize_model_grads
 
     def spy_on_step(model, *args, **kwargs):
         router = next(module for module in model[0].modules() if isinstance(module, TopKRouter))
-        steps.append((int(router.local_tokens_per_expert.sum()), losses[:]))
-        losses.clear()
+        steps.append(int(router.local_tokens_per_expert.sum()))
         return finalize(model, *args, **kwargs)
 
-    training.finalize_model_grads, TopKRouter.attach_and_log_load_balancing_loss = spy_on_step, spy_on_loss
+    training.finalize_model_grads = spy_on_step
     return steps
 
 
-BALANCED = f"""
-    {EXPERTS} {SFT} --moe-aux-loss-coeff 0.01 --train-iters 3 --global-batch-size 1 --context-parallel-size 4
-    --expert-model-parallel-size 2 --dhp-max-tokens-per-rank 16
-"""
-
-
-def assert_padding_is_not_counted(run):
+def assert_padding_and_fillers_do_not_count(folder):
+    flags = f"{EXPERTS} {SFT} --moe-aux-loss-coeff 0.5 --train-iters 4 --global-batch-size 1"
+    flags += " --optimizer sgd --sgd-momentum 0 --lr 0.3 --no-load-optim"
+    alone = train(1, f"{flags} --save {folder} --save-interval 1", folder / "log")
+    layout = "--context-parallel-size 4 --expert-model-parallel-size 2 --dhp-max-tokens-per-rank 16"
+    run = train(4, f"{flags} {from_step(folder, 1)} {layout}", folder / "other", observer=expert_statistics)
+    assert_same_steps(run, alone, [2, 3, 4])
+    assert logged(run, "load_balancing_loss") == pytest.approx(logged(alone, "load_balancing_loss")[1:], rel=1e-4)
     for number, step in enumerate(run.plans):
-        assert sum(seen[number][0] for seen in run.seen) == 2 * sum(size[0] for size in step["sizes"])
-        assert step["grad_norm"] > 0
+        assert sum(seen[number] for seen in run.seen) == 2 * sum(size[0] for size in step["sizes"])
     batches = [batch for step in run.plans for batch in step["micro_batches"]]
     assert any(sum(len(group["ranks"]) for group in batch) < 4 for batch in batches), "no rank ran a filler"
     assert max(run.degrees()) >= 3
-    assert "warning: the MoE auxiliary loss (aux_loss)" in run.output
 
 
 def test_padding_and_fillers_stay_out_of_the_statistics(tmp_path):
-    run = train(4, BALANCED, tmp_path / "log", observer=expert_statistics)
-    assert_padding_is_not_counted(run)
-    logged = [float(value) for value in re.findall(r"load_balancing_loss: (\S+)", run.output)]
-    # A rank's loss is its share of its group's, which the log counts once for each member.
-    for number, step in enumerate(run.plans):
-        total = 0
-        for rank, seen in enumerate(run.seen):
-            for turn, batch in enumerate(step["micro_batches"]):
-                degree = next((len(group["ranks"]) for group in batch if rank in group["ranks"]), 1)
-                total += degree * sum(seen[number][1][2 * turn : 2 * turn + 2]) / 2
-        assert logged[number] == pytest.approx(total / 4 / len(step["micro_batches"]), rel=1e-3)
+    assert_padding_and_fillers_do_not_count(tmp_path)
 
 
 def lengths_5_and_7_on_groups_of_2_3_and_5():
@@ -102,4 +121,4 @@ def test_expert_counts_are_those_of_the_real_tokens_in_any_group(tmp_path):
     observer = lengths_5_and_7_on_groups_of_2_3_and_5
     run = train(5, f"{flags} --dhp-max-tokens-per-rank 16", tmp_path / "log", observer=observer)
     assert run.degrees() == {2, 3, 5}
-    assert [sum(seen[step][0] for seen in run.seen) for step in range(3)] == [12 * 2] * 3
+    assert [sum(seen[step] for seen in run.seen) for step in range(3)] == [12 * 2] * 3

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from megatron_dhp import launch
+from tests import ranks
 
 PATCHES = Path(__file__).parents[2] / "patches"
 SCRIPT = '"""A script."""\n\n\nif __name__ == "__main__":\n    print("upstream")\n'
@@ -57,6 +58,33 @@ def test_the_vision_script_is_diverted_under_dhp(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["pretrain_vlm.py", "--dhp", "--hf-model=tiny"])
     with pytest.raises(SystemExit, match="7"):
         launch.divert_vlm()
+
+
+LLAVA_SCRIPT = """
+from megatron.core.models.multimodal.llava_model import LLaVAModel
+from megatron.training import arguments
+
+arguments.parse_args(lambda parser: parser.add_argument("{flag}") and parser, ignore_unknown_args=True)
+raise SystemExit(5)
+"""
+
+
+def exit_codes(scripts):
+    launch.pretrain_vlm.main, codes = lambda: 7, []
+    for script in scripts:
+        sys.argv = ["launch", str(script), "--dhp", "--hf-model", "tiny"]
+        with pytest.raises(SystemExit) as end:
+            launch.main()
+        codes.append(end.value.code)
+    return codes
+
+
+def test_the_launcher_diverts_megatrons_llava_script_and_no_script_that_takes_a_checkpoint(tmp_path):
+    scripts = [tmp_path / name / "pretrain_vlm.py" for name in ("stock", "own")]
+    for script, flag in zip(scripts, ("--freeze-LM", "--hf-model"), strict=True):
+        script.parent.mkdir()
+        script.write_text(LLAVA_SCRIPT.format(flag=flag))
+    assert ranks.run(exit_codes, 1, scripts) == [[7, 5]]
 
 
 def test_a_missing_script_is_named(monkeypatch, capsys):

@@ -11,6 +11,7 @@ from tests import ranks
 BATCH, STEPS, SEED, LEARNING_RATE = 8, 10, 1234, 1e-3
 MOST_FRAMES = 24  # keeps the long clips a few hundred tokens long
 ADAM_EPSILON = 1e-5  # at the default, Adam turns rounding in gradients of about 1e-8 into full-size updates
+BF16_LEAST_NORM = 1e-3  # a gradient that is zero but for rounding, as that of a key's bias is, has no relative error
 TP2, PP2 = ["--tensor-model-parallel-size", 2], ["--pipeline-model-parallel-size", 2]
 OVERLAP = ["--use-distributed-optimizer", "--overlap-grad-reduce", "--overlap-param-gather", "--ddp-bucket-size", 20000]
 RECOMPUTE = ["--recompute-granularity", "full", "--recompute-method", "uniform", "--recompute-num-layers", 1]
@@ -70,8 +71,16 @@ def refusals(count, flags, observer=None):
 
 
 def assert_same_training(steps, reference, tolerance=1e-4):
-    assert steps, "no step was logged"
-    for step in steps:
-        expected = reference[step["step"] - 1]
+    """The run logged every step that the reference took, and no other, with its loss and gradient norm."""
+    assert [step["step"] for step in steps] == list(range(1, len(reference) + 1))
+    for step, expected in zip(steps, reference, strict=True):
         for key in ("loss", "grad_norm"):
             assert step[key] == pytest.approx(expected[key], rel=tolerance), f"{key} at step {step['step']}"
+
+
+def assert_same_gradients(run, reference, tolerance=1e-4):
+    """For a run under `reference.spy`."""
+    errors = [(error, name) for by_name in run.values for name, error in by_name.items()]
+    assert errors and all(error < tolerance for error, _ in errors), sorted(errors, reverse=True)[:5]
+    compared = {name.removeprefix("tower.") for _, name in errors}
+    assert {name for name in reference.names if not name.startswith(("language_model", "lm_head"))} <= compared

@@ -9,7 +9,16 @@ from pathlib import Path
 import torch
 
 
-def first_gradients(expected_file):
+def _gather_gradient_shards(chunk):
+    """The distributed optimizer leaves a rank with its own part of each bucket's sum."""
+    for buffer in chunk.buffers if chunk.ddp_config.use_distributed_optimizer else ():
+        group = buffer.data_parallel_group
+        for bucket in buffer.buckets:
+            shards = list(bucket.grad_data.chunk(group.size()))
+            torch.distributed.all_gather(shards, shards[group.rank()].clone(), group=group)
+
+
+def first_gradients(expected_file, least_norm=1e-6):
     """For each parameter of the rank, the error of its first gradient relative to the reference's size."""
     from megatron.core.utils import unwrap_model
     from megatron.training import training
@@ -21,13 +30,15 @@ def first_gradients(expected_file):
 
     def compare(chunks, *args, **kwargs):
         finalize(chunks, *args, **kwargs)
-        for model in [] if errors else unwrap_model(chunks):
+        for chunk in [] if errors else chunks:
+            _gather_gradient_shards(chunk)
+            model = unwrap_model(chunk)
             weights = {name: parameter.detach().clone() for name, parameter in named_parameters(model)}
             # The loader cuts the reference's gradients as it cuts weights. A wrong cut would already fail the loss.
             fill_parameters(model, lambda name, shape: expected.get(name, torch.full(shape, torch.nan)))
             for name, parameter in named_parameters(model):
                 if parameter.requires_grad:
-                    errors[name] = ((parameter.main_grad - parameter).norm() / (parameter.norm() + 1e-6)).item()
+                    errors[name] = ((parameter.main_grad - parameter).norm() / (parameter.norm() + least_norm)).item()
                 parameter.data.copy_(weights[name])
 
     training.finalize_model_grads = compare
@@ -61,6 +72,7 @@ def scripted_plans(plans, decode_log):
     """Plays `plans` in turn in place of the solver. A group is (ranks, samples from longest to shortest[, a2a])."""
     from megatron.core import parallel_state
     from megatron.core.parallel_state import get_context_parallel_group
+    from megatron.core.transformer.attention import Attention
     from megatron.training import training
 
     from megatron_dhp.batch import steps
@@ -89,7 +101,11 @@ def scripted_plans(plans, decode_log):
             and levels == [group.a2a, group.ring]
         )
 
-    seen = {"inside": [], "outside": set()}
+    def note_format(attention, *args, packed_seq_params, **kwargs):
+        seen["formats"].add(packed_seq_params.qkv_format)
+
+    seen = {"inside": [], "outside": set(), "formats": set()}
+    _around(Attention, "forward", note_format)
     steps.solve = solve
     _around(corpus.Corpus, "decode", note_decoded)
     _around(VisionLanguageModel, "forward", note_getters)
@@ -179,6 +195,22 @@ def break_file_after_indexing(path):
         torch.distributed.barrier()
 
     _around(training, "setup_model_and_optimizer", truncate)
+
+
+def infinite_losses(length):
+    """Every masked row's loss is infinite. So is every row's of the samples of this many tokens."""
+    from megatron_dhp.mcore.device_batch import require_batch
+    from megatron_dhp.models.vlm import VisionLanguageModel
+
+    compute = VisionLanguageModel.compute_language_model_loss
+
+    def spoil(*args, **kwargs):
+        batch = require_batch()
+        sequences = batch.pack.sequences
+        spoilt = (batch.loss_mask == 0) | (sequences.tokens[sequences.of_row] == length)
+        return compute(*args, **kwargs) + torch.where(spoilt, torch.inf, 0)
+
+    VisionLanguageModel.compute_language_model_loss = spoil
 
 
 def no_group_may_exist():

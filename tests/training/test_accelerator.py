@@ -6,14 +6,24 @@ import pytest
 
 from tests.runtime.cases import ACCELERATOR
 from tests.runtime.jobs import share_gpus, skip_without_devices
-from tests.training.jobs import OVERLAP, PP2, RECOMPUTE, TP2, assert_same_training, flags_for, train
+from tests.training.jobs import (
+    BF16_LEAST_NORM,
+    OVERLAP,
+    PP2,
+    RECOMPUTE,
+    TP2,
+    assert_same_gradients,
+    assert_same_training,
+    flags_for,
+    train,
+)
 
 pytestmark = pytest.mark.skipif(ACCELERATOR is None, reason="needs a GPU or an NPU")
 
 
-def on_devices(spy=None):
+def on_devices(spy):
     share_gpus()
-    return spy and spy()
+    return spy()
 
 
 @pytest.mark.parametrize(
@@ -33,10 +43,10 @@ def test_training_matches_transformers(count, family, extra, tolerance, checkpoi
     reference = oracle(model, steps=4)
     flags = flags_for(model, manifest, tmp_path / "log", *extra, steps=4)
     flags.remove("--dhp-cpu")
-    spy = None if "--use-distributed-optimizer" in extra else reference.spy
+    spy = partial(reference.spy, least_norm=BF16_LEAST_NORM) if "--bf16" in extra else reference.spy
     budget = 450 if count == 3 or "--dhp-a2a-size" in extra else 650  # so that the long clips need a group
     run = train(count, [*flags, "--dhp-max-tokens-per-rank", str(budget)], partial(on_devices, spy))
     assert "attention kernel: cpu" not in run.output
     assert_same_training(run.steps, reference.steps, tolerance)
     assert any(len(group["ranks"]) > 1 for group in run.groups())
-    assert all(error < 1e-4 for errors in run.values for error in (errors or {}).values())
+    assert_same_gradients(run, reference, 0.1 if "--bf16" in extra else tolerance)

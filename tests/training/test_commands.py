@@ -40,7 +40,7 @@ def test_the_default_demo_learns_with_groups_of_three(tmp_path):
     assert "[dhp] pool: 4 ranks" in done.stdout
 
     other = train(4, demo_flags(tmp_path / "other", 4, 3, None, [*map(str, TP2 + PP2), "--dhp-cpu"]))
-    assert_same_training(other.steps, steps)
+    assert_same_training(other.steps, steps[:3])
     assert main(["report", str(tmp_path / "dhp-demo")]) == 0
 
 

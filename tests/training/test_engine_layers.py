@@ -38,10 +38,10 @@ def _with_engine_spec():
     gpt_layer_specs.get_backend = lambda *args, **kwargs: Engine()
     block_spec = vlm.block_spec
 
-    def engine_spec(config, vp_stage):
+    def engine_spec(config, *rest):
         config.transformer_impl = "transformer_engine"
         try:
-            return block_spec(config, vp_stage)
+            return block_spec(config, *rest)
         finally:
             config.transformer_impl = "local"
 
@@ -52,5 +52,5 @@ def _with_engine_spec():
 def test_training_through_the_engines_spec(checkpoint, manifest, oracle, tmp_path):
     run = train(2, flags_for(checkpoint(), manifest, tmp_path / "log", *RECOMPUTE, steps=3), _with_engine_spec)
     assert len(run.values[0]) == 8, "the layers were not built from that spec"
-    assert_same_training(run.steps, oracle(checkpoint()).steps)
+    assert_same_training(run.steps, oracle(checkpoint()).steps[:3])
     assert (1, 1) in run.shapes() and len(run.shapes()) > 1

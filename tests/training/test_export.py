@@ -66,7 +66,7 @@ def test_an_output_matrix_in_the_files_outranks_a_config_that_ties(checkpoint, m
     config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(json.dumps({**config, "tie_word_embeddings": True}))
     run = train(1, flags_for(model, manifest, tmp_path / "log", steps=2))
-    assert_same_training(run.steps, oracle(untied).steps)
+    assert_same_training(run.steps, oracle(untied).steps[:2])
 
 
 def test_missing_or_misshapen_weights_are_named(tmp_path):

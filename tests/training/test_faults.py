@@ -1,5 +1,6 @@
 """Whatever goes wrong, every rank ends with the cause, and nothing trains on wrongly."""
 
+import json
 import shutil
 from functools import partial
 
@@ -35,6 +36,7 @@ def test_a_fault_stops_every_rank(fault, message, checkpoint, manifest, tmp_path
         (["--split", "7,0,1"], "test data but no validation data"),
         (["--bf16", "--fp16"], "Megatron refuses these flags"),
         (["--freeze-language-model", *PP2, "--save", "unused"], "--no-save-optim"),
+        (["--load", "mistyped"], "--load is 'mistyped', which holds no checkpoint"),
     ],
     ids=[
         "too-long",
@@ -45,11 +47,32 @@ def test_a_fault_stops_every_rank(fault, message, checkpoint, manifest, tmp_path
         "unused-split",
         "megatron",
         "frozen-stage",
+        "mistyped-load",
     ],
 )
 def test_refused_before_any_group_exists(extra, message, checkpoint, manifest, tmp_path):
     errors = refusals(2, flags_for(checkpoint(), manifest, tmp_path / "log", *extra), spies.no_group_may_exist)
     assert all(message in error for error in errors), errors
+
+
+def test_a_loss_that_is_not_finite_names_its_samples_and_masked_rows_do_not_count(
+    checkpoint, manifest, oracle, tmp_path
+):
+    corpus = corpus_of(checkpoint(), manifest)
+    first, second = (step["lengths"] for step in oracle(checkpoint()).steps[:2])
+    place = next(n for n, length in enumerate(second) if (first + second).count(length) == 1)
+    flags = flags_for(checkpoint(), manifest, tmp_path / "log", *PP2)
+    errors = refusals(4, flags, partial(spies.infinite_losses, second[place]))
+    name = corpus.name(int(corpus.order(8, 8, SEED)[place]))
+    assert all(f"NaN or infinite on 1 of the step's 8 samples: {name}. " in error for error in errors), errors
+    logged = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
+    assert_same_training(logged, oracle(checkpoint()).steps[:1])
+
+
+def test_a_first_step_that_is_not_finite_saves_nothing(checkpoint, manifest, oracle, tmp_path):
+    flags = flags_for(checkpoint(), manifest, tmp_path / "log", "--save", tmp_path / "saved", steps=1)
+    (error,) = refusals(1, flags, partial(spies.infinite_losses, oracle(checkpoint()).steps[0]["lengths"][0]))
+    assert "NaN or infinite" in error and not list((tmp_path / "saved").glob("iter_*"))
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.training import spies
-from tests.training.jobs import BATCH, OVERLAP, PP2, TP2, assert_same_training, flags_for, train
+from tests.training.jobs import BATCH, OVERLAP, PP2, TP2, assert_same_training, flags_for, refusals, train
 from tests.training.test_plans import record, write_manifest
 
 
@@ -28,13 +28,26 @@ def test_resume_repeats_the_run_and_goes_on_under_another_layout(checkpoint, man
     assert all(
         after["bytes"] < 0.1 * before["bytes"] for before, after in zip(whole.values, resumed.values, strict=True)
     )
-    assert "[dhp] step 3 " not in resumed.output and "warning: " + str(tmp_path) not in resumed.output
+    assert "[dhp] step 3 " not in resumed.output
     assert plans_of(resumed.steps) == plans_of(whole.steps)
     assert [step["loss"] for step in resumed.steps] == [step["loss"] for step in whole.steps]
 
     moved = train(4, flags(*loading, *PP2))
     assert [step["problem"]["ranks"] for step in moved.steps] == [3, 3, 3, 2, 2, 2]
-    assert_same_training(moved.steps, oracle(checkpoint()).steps)
+    assert_same_training(moved.steps, oracle(checkpoint()).steps[:6])
+
+
+def test_a_resume_on_other_data_stops_unless_they_are_to_start_again(checkpoint, manifest, tmp_path):
+    def flags(steps, *extra):
+        folders = ["--save", tmp_path / "saved", "--load", tmp_path / "saved", "--override-opt-param-scheduler"]
+        return flags_for(checkpoint(), manifest, tmp_path / "log", *folders, *extra, steps=steps)
+
+    assert "holds no checkpoint yet" in train(1, flags(1)).output
+    assert "was trained with --seed 1234, and this run has 7" in refusals(1, flags(2, "--seed", 7))[0]
+    assert "was trained with other data" in refusals(1, flags(2, "--split", "1,1,0", "--eval-iters", 0))[0]
+    # A job that is queued again has the flag still, and must go on.
+    asked = [train(1, flags(n, "--seed", 7, "--restart-data"), spies.counts).values[0]["asked"] for n in (2, 3)]
+    assert [[place[:2] for place in places] for places in asked] == [[(0, BATCH)], [(BATCH, BATCH)]]
 
 
 def test_resume_in_bf16_without_the_distributed_optimizer(checkpoint, manifest, tmp_path):

@@ -1,11 +1,24 @@
 """Ten steps in Megatron's loop, under many layouts, against transformers' own model on whole samples."""
 
+from dataclasses import replace
+from functools import partial
+
 import pytest
 
 from megatron_dhp.pipeline import parse_problem, plan_pipeline
 from tests.runtime import traffic
 from tests.training import spies
-from tests.training.jobs import OVERLAP, PP2, RECOMPUTE, TP2, assert_same_training, flags_for, train
+from tests.training.jobs import (
+    BF16_LEAST_NORM,
+    OVERLAP,
+    PP2,
+    RECOMPUTE,
+    TP2,
+    assert_same_gradients,
+    assert_same_training,
+    flags_for,
+    train,
+)
 
 SP = "--sequence-parallel"
 SELECTIVE = ["--recompute-granularity", "selective"]
@@ -30,24 +43,14 @@ LAYOUTS = {
 }
 
 
-def assert_same_gradients(run, reference):
-    errors = [(error, name) for by_name in run.values for name, error in by_name.items()]
-    assert all(error < 1e-4 for error, _ in errors), sorted(errors, reverse=True)[:5]
-    compared = {name.removeprefix("tower.") for _, name in errors}
-    assert {name for name in reference.names if not name.startswith(("language_model", "lm_head"))} <= compared
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_training_matches_transformers(layout, checkpoint, manifest, oracle, tmp_path):
     count, extra, kind, shape = LAYOUTS[layout]
     model = checkpoint(**kind)
     reference = oracle(model)
-    whole_gradients = "--use-distributed-optimizer" not in extra
-    run = train(count, flags_for(model, manifest, tmp_path / "log", *extra), reference.spy if whole_gradients else None)
-    assert [step["step"] for step in run.steps] == list(range(1, 11))
+    run = train(count, flags_for(model, manifest, tmp_path / "log", *extra), reference.spy)
     assert_same_training(run.steps, reference.steps)
-    if whole_gradients:
-        assert_same_gradients(run, reference)
+    assert_same_gradients(run, reference)
     assert shape is None or shape in run.shapes()
     assert shape == (1, 1) or len(run.shapes()) > 1, "the groups never changed"
 
@@ -69,15 +72,21 @@ def test_the_pipeline_planners_uneven_split_trains(checkpoint, manifest, oracle,
     assert traffic.problems(run.values) == [], "NCCL would not forgive this"
 
 
+def gradients_and_rotary_dtypes(spy):
+    return spy(least_norm=BF16_LEAST_NORM), spies.rotary_dtypes()
+
+
 def test_bf16_stays_near_fp32(checkpoint, manifest, oracle, tmp_path):
-    run = train(3, flags_for(checkpoint(), manifest, tmp_path / "log", "--bf16", steps=3), spies.rotary_dtypes)
-    assert_same_training(run.steps, oracle(checkpoint()).steps, tolerance=0.03)
-    assert run.values[0] == {"torch.float32"}
+    reference, flags = oracle(checkpoint()), flags_for(checkpoint(), manifest, tmp_path / "log", "--bf16", steps=3)
+    run = train(3, flags, partial(gradients_and_rotary_dtypes, reference.spy))
+    assert_same_training(run.steps, reference.steps[:3], tolerance=0.03)
+    assert run.values[0][1] == {"torch.float32"}
+    assert_same_gradients(replace(run, values=[errors for errors, _ in run.values]), reference, tolerance=0.1)
 
 
 def test_without_dhp_the_groups_are_the_static_ones(checkpoint, manifest, oracle, tmp_path):
     run = train(4, flags_for(checkpoint(), manifest, tmp_path / "log", *STATIC_HIERARCHY, 2, 2, steps=3, dhp=False))
-    assert_same_training(run.steps, oracle(checkpoint()).steps)
+    assert_same_training(run.steps, oracle(checkpoint()).steps[:3])
     assert run.shapes() == {(2, 2)}
 
 

@@ -76,6 +76,7 @@ def test_any_plan_gives_the_same_training(count, extra, plans, frozen, awkward, 
     # The first plan is left out, as work ahead of the last step plays it again.
     assert all(decoded[f"{step} {frame}"] == 1 for step in range(1, len(plans)) for frame in frames)
     assert all(all(seen["inside"]) and len(seen["outside"]) == 1 for seen in run.values)
+    assert all(seen["formats"] == {"thd"} for seen in run.values)
 
 
 def test_fewer_samples_than_ranks(checkpoint, oracle, tmp_path):

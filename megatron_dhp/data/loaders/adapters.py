@@ -32,6 +32,7 @@ class LoadedSample:
     frames: Sequence[Frame] = ()
     pixels: Sequence[torch.Tensor] = ()
     name: str = ""  # for messages
+    continues: bool = False  # it is a later document of the row that the sample before it came from
 
     def __post_init__(self) -> None:
         label = self.name or "a sample"
@@ -141,9 +142,9 @@ def _split_row(row: dict[str, np.ndarray]) -> Iterator[LoadedSample]:
         for begin, end in itertools.pairwise(bounds.tolist())
         if len(supervised := np.flatnonzero(row["loss_mask"][begin:end]))
     ]
-    for begin, end in spans or [(0, 1)]:  # a row without loss still counts as trained on
+    for number, (begin, end) in enumerate(spans or [(0, 1)]):  # a row without loss still counts as trained on
         # Copies, so that the padded batch and its shared memory can go.
-        yield LoadedSample({key: array[begin:end].copy() for key, array in columns.items()})
+        yield LoadedSample({key: array[begin:end].copy() for key, array in columns.items()}, continues=number > 0)
 
 
 def _document_starts(hidden: np.ndarray | None, length: int) -> np.ndarray:

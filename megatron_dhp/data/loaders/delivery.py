@@ -27,10 +27,13 @@ class SampleHeader:
     size: SampleSize
     frames: tuple[Frame, ...]
     columns: dict[str, ColumnType]
+    continues: bool
 
     @classmethod
     def of(cls, sample: LoadedSample, place: str) -> Self:
-        return cls(sample.name or place, sample.size, tuple(sample.frames), column_types(sample.columns))
+        return cls(
+            sample.name or place, sample.size, tuple(sample.frames), column_types(sample.columns), sample.continues
+        )
 
 
 class _TensorBytes(NamedTuple):

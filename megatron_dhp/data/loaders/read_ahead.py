@@ -135,7 +135,7 @@ class LoaderSteps:
         outgoing: Mapping[int, SampleParts | str]
         try:
             sizes = SizeTable(np.array([header.size for header in headers], np.int64))
-            step = planner.plan(sizes, [header.name for header in headers])
+            step = planner.plan(sizes, [header.name for header in headers], [header.continues for header in headers])
             outgoing = parts_by_rank(step.plan, headers, held, positions)
         except Exception as error:
             outgoing = dict.fromkeys(range(self._thread.size), describe_failure(error))

@@ -15,8 +15,8 @@ from megatron_dhp.engine.calibration.restore import restoring_state
 from megatron_dhp.engine.calibration.runner import TrialRunner
 from megatron_dhp.engine.calibration.trials import TrialDesign
 from megatron_dhp.engine.communicators import Communicators
+from megatron_dhp.engine.console import say
 from megatron_dhp.engine.model import HostModel
-from megatron_dhp.engine.step_log import say
 from megatron_dhp.errors import DHPError
 from megatron_dhp.planner import Problem
 from megatron_dhp.planner.memory import no_room

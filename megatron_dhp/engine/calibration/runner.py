@@ -14,12 +14,13 @@ from torch import Tensor
 
 from megatron_dhp.batch.packing import MicroBatch, Pixels, build_micro_batch, filler, share_of
 from megatron_dhp.batch.sample import Frame, Sample
+from megatron_dhp.batch.sequences import Sequences
 from megatron_dhp.engine.calibration.restore import clear_gradients, unreduced
 from megatron_dhp.engine.calibration.trials import Trial
 from megatron_dhp.engine.communicators import Communicators
 from megatron_dhp.engine.model import ForwardStep, HostModel
 from megatron_dhp.engine.step import Schedule, run_micro_batches
-from megatron_dhp.planner import Group, Plan, Problem, SampleSize, group_seconds, step_seconds
+from megatron_dhp.planner import Group, Plan, Problem, SampleSize, SizeTable, group_seconds, step_seconds
 from megatron_dhp.planner.memory import round_up
 from megatron_dhp.runtime.device import synchronize
 from megatron_dhp.runtime.kernels import BlockKernel
@@ -52,9 +53,10 @@ class TrialRunner:
             "micro_batch_size": 1,
             "forward_only": False,
         }
+        sequences = Sequences(SizeTable(np.array(trial.sizes, np.int64)))
         with unreduced(self.model.chunks):
             own = self._own_seconds(
-                partial(run_micro_batches, self._schedule, batches, self.job.pool, self._kernel, **call)
+                partial(run_micro_batches, self._schedule, batches, sequences, self.job.pool, self._kernel, **call)
             )
         seconds = [own if self.job.pool.rank in group.ranks else 0.0 for group in trial.groups]
         return np.array(self.job.largest(seconds)) / self._stretch

@@ -71,6 +71,11 @@ HOOKS = (
         "counts and logs a planned step",
         ("global_state",),
     ),
+    Hook(
+        "megatron.core.rerun_state_machine:RerunStateMachine.should_checkpoint_and_exit",
+        during_run(handlers.judge_step),
+        "names the samples of a step whose loss is not finite",
+    ),
     Hook(f"{_TRAINING}.gpt_step:get_batch", in_forward_step(loop.gpt_batch), "it would cut the batch again"),
     Hook(f"{_TRAINING}.vlm_step:get_batch", in_forward_step(loop.vlm_batch), "it would drop the planned group"),
     Hook(

@@ -142,4 +142,3 @@ def _count_work(run: BridgeRun, record: StepRecord, state: GlobalState) -> None:
     for name, value in totals.items():
         setattr(state, f"_flops_{name}", value if run.groups.dp.rank() == 0 else 0)
     state._flops_requires_global_reduce = True
-    state.global_batch_packing_num_microbatches = len(step.micro_batches)

@@ -16,11 +16,12 @@ from megatron_dhp.config.values import Annotation, Between, bare, brief, convert
 from megatron_dhp.errors import DHPError
 from megatron_dhp.files import FilePath
 from megatron_dhp.hosts.bridge.rules import note
-from megatron_dhp.recipes.files import Setting, read_settings
+from megatron_dhp.recipes.files import Setting, read_settings, shipped_recipes
 from megatron_dhp.recipes.keys import known_keys, unknown_key
 
 _CHECKPOINT = "model.hf_model_id"
 _DIMENSIONS = ("model.num_layers", "model.num_attention_heads", "model.num_query_groups")
+_NO_BEARING_ON_RESULTS = ("vlm.recompute_encoder", "vlm.index_cache", "vlm.index_workers")
 _KEPT_EQUAL = {  # Bridge holds each in two sections; setting the first sets both
     "seq_length": ("model", "dataset"),
     "micro_batch_size": ("train", "dataset"),
@@ -36,7 +37,7 @@ def apply_overrides(config: ConfigContainer, source: FilePath) -> None:
         if setting.key in shared and setting.key.startswith(("dhp.", "vlm.")):
             setting = setting.converted(shared[setting.key].kind)
         if setting.key in shared and setting.key.startswith("vlm."):
-            note(f"{setting.place}: passed over {setting.key}, which only pretrain_vlm.py has")
+            _pass_over(setting)
         elif _CHECKPOINT in keys and setting.key in _DIMENSIONS:
             _confirm(config, setting)
         elif setting.key != _CHECKPOINT or not getattr(config.model, "hf_model_id", None):
@@ -66,6 +67,16 @@ def refuse_unknown_keys(original: Callable[..., None], section: object, override
     elif "dhp" in overrides and hasattr(section, "dhp"):
         check_dhp_keys(overrides["dhp"])
     original(section, overrides)
+
+
+def _pass_over(setting: Setting) -> None:
+    """A shipped recipe serves both hosts. A user's own choice of data or weights must not be lost."""
+    is_shipped = setting.place.startswith(tuple(f"{path}:" for path in shipped_recipes().values()))
+    if setting.value is not None and setting.key not in _NO_BEARING_ON_RESULTS and not is_shipped:
+        raise setting.error(
+            "only pretrain_vlm.py has this key. Under Bridge, drop it and set Bridge's own dataset keys"
+        )
+    note(f"{setting.place}: passed over {setting.key}, which only pretrain_vlm.py has")
 
 
 def _confirm(config: ConfigContainer, setting: Setting) -> None:

@@ -3,11 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, TypeVar
 
 from megatron.bridge.training.config import ConfigContainer
+from megatron.bridge.training.utils.checkpoint_utils import checkpoint_exists, is_hf_checkpoint_dir
 from megatron.bridge.utils.common_utils import get_world_size_safe, print_rank_0
 
+from megatron_dhp.config.checkpoints import CheckpointFolders, misplaced_checkpoints
 from megatron_dhp.config.dhp import DHPConfig
 from megatron_dhp.config.refusals import Refusal, Refused, Spelling
 from megatron_dhp.config.rules import broken_rules, missing_hierarchy
@@ -32,6 +35,7 @@ _REFUSED = {
     "model.teacher": "distillation has not been shown to match under DHP",
     "model.restore_modelopt_state": "quantisers calibrate on micro-batches, so they would depend on the plan",
 }
+_RECIPES_FOLDER = "nemo_experiments"  # Bridge's recipes load from there unless told otherwise, so it is no typo
 _PACKING = ("enable_in_batch_packing", "enable_offline_packing", "packing_buffer_size")
 
 
@@ -49,8 +53,10 @@ def dhp_config(config: ConfigContainer) -> DHPConfig:
 
 def check_config(config: ConfigContainer, dhp: DHPConfig) -> None:
     """Raise one error that lists every broken rule, by Bridge's keys."""
-    shared = broken_rules(_Settings(config), dhp, get_world_size_safe())
-    _spelling(config).refuse([*shared, *(_bridge_features(config) if dhp.enabled else ())])
+    refusals = list(broken_rules(_Settings(config), dhp, get_world_size_safe()))
+    if dhp.enabled:
+        refusals += [*_bridge_features(config), *misplaced_checkpoints(_checkpoint_folders(config, dhp), _can_load)]
+    _spelling(config).refuse(refusals)
 
 
 def prepare_for_plans(config: ConfigContainer) -> None:
@@ -91,6 +97,22 @@ def refuse_cleared_hierarchy(
     return original(checkpoint_path, model_cfg, *rest, **more)
 
 
+def _checkpoint_folders(config: ConfigContainer, dhp: DHPConfig) -> CheckpointFolders:
+    given = config.checkpoint
+    is_default = given.load and given.load != given.save and _RECIPES_FOLDER in Path(given.load).parts
+    return CheckpointFolders(
+        save=given.save,
+        load=None if is_default and not _can_load(given.load) else given.load,
+        pretrained_checkpoint=given.pretrained_checkpoint,
+        finetune=given.finetune and config.peft is None,  # Bridge resumes adapters regardless
+        saves=not (config.validation.skip_train or dhp.calibrate_only),
+    )
+
+
+def _can_load(folder: str) -> bool:
+    return checkpoint_exists(folder) or is_hf_checkpoint_dir(folder)
+
+
 def _spelling(config: ConfigContainer) -> Spelling:
     return Spelling(_key, dict(config._dhp_places))
 
@@ -107,6 +129,7 @@ class _Settings:
 
     def __init__(self, config: ConfigContainer) -> None:
         self._sections = (config.model, config.ddp, config.dist, config.validation)
+        self.micro_batch_size = config.train.micro_batch_size
         self.sft = any(getattr(config.dataset, name, None) for name in _PACKING)
 
     def __getattr__(self, name: str) -> object:

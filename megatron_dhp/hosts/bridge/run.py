@@ -30,9 +30,8 @@ from megatron_dhp.mcore.patching import temporarily
 class BridgeRun(TrainingRun):
     def __init__(self, config: DHPConfig, container: ConfigContainer, groups: ProcessGroupCollection) -> None:
         timeout = timedelta(minutes=container.dist.distributed_timeout_minutes)
-        super().__init__(
-            config, Communicators(groups.dp_cp, cpu=config.cpu, timeout=timeout), container.model.seq_length
-        )
+        communicators = Communicators(groups.dp_cp, cpu=config.cpu, timeout=timeout)
+        super().__init__(config, communicators, container.model.seq_length, container.checkpoint.save)
         self.container, self.groups = container, groups
 
     def prepare_model(

@@ -90,7 +90,7 @@ class BridgeSamples:
             numbers, starts = np.unique(columns.pop("frame"), return_index=True)
             found = sorted((start, n) for start, n in zip(starts.tolist(), numbers.tolist(), strict=True) if n >= 0)
             frames = [Frame(start, len(pixels[n]) // merged, len(pixels[n]), grids[n]) for start, n in found]
-            yield LoadedSample(columns, frames, [pixels[n] for _, n in found])
+            yield LoadedSample(columns, frames, [pixels[n] for _, n in found], continues=sample.continues)
 
     def _positions(self, item: Mapping[str, Any], tokens: torch.Tensor, media: Mapping[str, Any]) -> torch.Tensor:
         """[3, batch, tokens], as Bridge's own forward would find them."""

@@ -19,7 +19,6 @@ _STATE, _UTILS = "megatron.core.parallel_state", "megatron.core.utils"
 _OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
 _CUT = "a planned micro-batch is already cut for its group"
 _SHARED = "a planned micro-batch is already on every TP rank"
-_AVERAGED = "averages MoE losses over the plan's micro-batches"
 _WHOLE_SAMPLE = "it puts --seq-length tokens on one rank, which may be far more than its budget"
 _ADAM = "resumes torch's Adam"
 
@@ -108,12 +107,10 @@ _LOOP = (
         "counts the step's real tokens",
         ("batch_size",),
     ),
-    *(
-        Hook(target, during_run(loop.average_expert_losses), _AVERAGED, ("loss_scale",), optional=True)
-        for target in (
-            "megatron.core.transformer.moe.moe_logging:MoEMetricsTracker.report",
-            older_core.EXPERT_LOSS_REPORT,
-        )
+    Hook(
+        "megatron.core.rerun_state_machine:RerunStateMachine.should_checkpoint_and_exit",
+        during_run(handlers.judge_step),
+        "names the samples of a step whose loss is not finite",
     ),
 )
 _REPAIRS = (

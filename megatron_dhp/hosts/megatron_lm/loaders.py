@@ -25,7 +25,7 @@ _NOTE = "dhp_loader.json"  # beside the loaders' own states, which stay as Megat
 def build_loader(run: MegatronRun, original: Callable[..., object], dataset: object, consumed_samples: int) -> object:
     if isinstance(dataset, PlannedDataset):
         run.sources.setdefault(dataset.split, dataset.source)
-        return sample_ranges(dataset.split, consumed_samples, _samples_per_micro_batch(dataset.split))
+        return sample_ranges(dataset.split, consumed_samples - dataset.start, _samples_per_micro_batch(dataset.split))
     return original(dataset, consumed_samples) if _is_reader() else None  # the others are sent their samples
 
 

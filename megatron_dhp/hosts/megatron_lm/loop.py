@@ -84,8 +84,6 @@ def log_step(run: MegatronRun, original: Callable[..., Result], *args: object, *
     call, arguments = bind(original, args, kwargs), get_args()
     number = call.arguments["iteration"]
     handlers.write_step_log(run, number, call.arguments["loss_dict"], call.arguments["grad_norm"])
-    if "num_microbatches" in call.arguments:
-        call.arguments["num_microbatches"] = len(record.step.micro_batches)
     _set_real_tokens(call.arguments, record)
     result = original(*call.args, **call.kwargs)
     metrics_are_due = number % arguments.tensorboard_log_interval == 0
@@ -97,13 +95,6 @@ def log_step(run: MegatronRun, original: Callable[..., Result], *args: object, *
         wandb=get_wandb_writer() if metrics_are_due else None,
     )
     return result
-
-
-def average_expert_losses(run: MegatronRun, original: Callable[..., Result], *args: object, **kwargs: object) -> Result:
-    call = bind(original, args, kwargs)
-    if run.last_step is not None:
-        call.arguments["loss_scale"] = 1 / len(run.last_step.step.micro_batches)
-    return original(*call.args, **call.kwargs)
 
 
 def _set_real_tokens(arguments: dict[str, Any], record: StepRecord) -> bool:

@@ -15,6 +15,7 @@ from megatron.training import get_args
 from megatron_dhp.batch.sample import Frame
 from megatron_dhp.batch.steps import StepSource
 from megatron_dhp.config.dhp import DHPConfig
+from megatron_dhp.config.unsupported import balance_losses
 from megatron_dhp.data.loaders.adapters import Adapter, megatron_samples
 from megatron_dhp.engine.communicators import Communicators
 from megatron_dhp.engine.model import ExampleFrame, ForwardStep, HostModel, ModelChunk, language_model_of, model_shape
@@ -37,6 +38,7 @@ class PlannedDataset:
 
     split: str  # "train", "valid" or "test"
     source: StepSource
+    start: int = 0  # the samples that the host had counted when the source's stream began
 
 
 @runtime_checkable
@@ -55,8 +57,8 @@ class MegatronRun(TrainingRun):
     def __init__(self, config: DHPConfig, options: ScriptOptions) -> None:
         args, pool = get_args(), parallel_state.get_data_parallel_group(with_context_parallel=True)
         communicators = Communicators(pool, cpu=config.cpu, timeout=timedelta(minutes=args.distributed_timeout_minutes))
-        longest_sample = getattr(args, "max_seq_length_per_sample", None) or args.seq_length
-        super().__init__(config, communicators, longest_sample, options.cost)
+        longest_sample = None if balance_losses(args) else getattr(args, "max_seq_length_per_sample", None)
+        super().__init__(config, communicators, longest_sample or args.seq_length, args.save, options.cost)
         self.adapter = options.adapter
 
     def prepare_model(

@@ -6,8 +6,11 @@ from typing import NoReturn, TypeVar
 
 from megatron.core.transformer import TransformerConfig
 from megatron.training import global_vars
+from megatron.training.checkpointing import checkpoint_exists
 
+from megatron_dhp.config.checkpoints import CheckpointFolders, misplaced_checkpoints
 from megatron_dhp.config.dhp import DHPConfig, add_dhp_arguments
+from megatron_dhp.config.refusals import Spelling
 from megatron_dhp.config.rules import require_hierarchy, validate
 from megatron_dhp.errors import DHPError
 from megatron_dhp.hosts.megatron_lm.run import MegatronLM, MegatronRun
@@ -38,12 +41,26 @@ def validate_arguments(
         vars(args).update(cpu.ARGUMENTS)
     if not config.enabled:
         return original(args, *rest, **kwargs)
+    _check_checkpoint_folders(args, config)
     _set_what_plans_need(args)
     result = original(args, *rest, **kwargs)
     if hasattr(args, "sequence_packing_scheduler"):
         args.sequence_packing_scheduler = None  # --use-varlen-dataset has just chosen one
     _refuse_ignored_mask(args)
     return result
+
+
+def _check_checkpoint_folders(args: argparse.Namespace, config: DHPConfig) -> None:
+    folders = CheckpointFolders(
+        save=args.save,
+        load=args.load,
+        pretrained_checkpoint=args.pretrained_checkpoint,
+        finetune=args.finetune,
+        saves=not (args.skip_train or config.calibrate_only),
+    )
+    Spelling.of_arguments(args).refuse(misplaced_checkpoints(folders, checkpoint_exists))
+    if args.load and args.rank == 0 and not checkpoint_exists(args.load):
+        print(f"[dhp] {args.load} holds no checkpoint yet: this is the job's first run", flush=True)
 
 
 def _set_what_plans_need(args: argparse.Namespace) -> None:

@@ -1,0 +1,53 @@
+"""Checks a run against the one that it resumes, and leaves the same facts beside its own checkpoints."""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+from megatron.training.checkpointing import checkpoint_exists
+
+from megatron_dhp.errors import DHPError
+from megatron_dhp.models.description import ModelDescription
+from megatron_dhp.models.origin import Origin
+
+
+def refuse_another_model(args: argparse.Namespace, description: ModelDescription) -> None:
+    for flag, folder in (("--load", args.load), ("--pretrained-checkpoint", args.pretrained_checkpoint)):
+        earlier = Origin.load(Path(folder)) if folder and checkpoint_exists(folder) else None
+        for name, value in description.megatron_arguments().items():
+            if earlier and earlier.dimensions.get(name, value) != value:
+                raise DHPError(
+                    f"{flag} {folder} started from {earlier.hf_model}, with {name} {earlier.dimensions[name]}, but "
+                    f"{args.hf_model} gives {value}: name that model, with the flags of that run."
+                )
+
+
+class RunOrigin:
+    """Made before any group exists, so that a resume on other data stops at once. `data` is their fingerprint."""
+
+    def __init__(self, args: argparse.Namespace, description: ModelDescription, data: str | None) -> None:
+        model = str(Path(args.hf_model).resolve()) if Path(args.hf_model).is_dir() else args.hf_model
+        self._own = Origin(model, data, description.megatron_arguments(), args.seed)
+        self._load, self._may_restart = args.load, args.restart_data
+        resumes = args.load and checkpoint_exists(args.load) and not args.finetune and not args.skip_train
+        self._earlier = Origin.load(Path(args.load)) if resumes else None
+        self._is_other_data = False
+        if self._earlier and self._earlier.seed not in (None, args.seed):
+            self._restart(f"--seed {self._earlier.seed}, and this run has {args.seed}")
+        if self._earlier and self._earlier.data not in (None, data):
+            self._restart("other data: the rows, their weights, --split or the sampling of media differ")
+
+    def at(self, consumed_samples: int) -> Origin:
+        """The origin of this run, now that the checkpoint has told how many samples came before it."""
+        if self._earlier and self._earlier.data_start > consumed_samples:
+            self._restart("other data up to the step that this run resumes")
+        start = consumed_samples if self._is_other_data else self._earlier.data_start if self._earlier else 0
+        return replace(self._own, data_start=start)
+
+    def _restart(self, difference: str) -> None:
+        if not self._may_restart:
+            raise DHPError(
+                f"--load {self._load} was trained with {difference}, so samples would be repeated or missed. Resume "
+                "with that run's data and flags, or add --restart-data to start these data from their beginning."
+            )
+        self._is_other_data = True

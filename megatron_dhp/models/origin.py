@@ -1,0 +1,39 @@
+"""The note beside a run's checkpoints on what it started from, since Megatron's own record of that is a pickle."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from typing_extensions import Self
+
+from megatron_dhp.config.values import convert
+from megatron_dhp.errors import DHPError
+from megatron_dhp.files import load_json
+from megatron_dhp.outputs import OWN_FILE, write_output
+
+_FILE, _VERSION = "megatron_dhp.json", 2  # version 1 has no seed and no data_start
+
+
+@dataclass(frozen=True)
+class Origin:
+    hf_model: str
+    data: str | None = None  # the fingerprint of the training corpus
+    dimensions: dict[str, object] = field(default_factory=dict)  # under the names of Megatron's arguments
+    seed: int | None = None
+    data_start: int = 0  # the samples that had been trained on when these data began
+
+    def save(self, folder: Path) -> None:
+        with write_output(folder / _FILE, OWN_FILE) as file:
+            json.dump({"version": _VERSION, **asdict(self)}, file, indent=2)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self | None:
+        path = folder / _FILE
+        if not path.is_file():
+            return None
+        note = load_json(path)
+        if not isinstance(note, dict) or note.get("version") not in (1, _VERSION):
+            raise DHPError(f"{path} is not of version 1 or {_VERSION}: upgrade megatron-dhp, or delete the file.")
+        kinds = {"hf_model": str, "data": str | None, "dimensions": dict, "seed": int | None, "data_start": int}
+        note = {"hf_model": None, **note}
+        return cls(**{key: convert(kind, note[key], key, str(path)) for key, kind in kinds.items() if key in note})
