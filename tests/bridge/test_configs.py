@@ -10,6 +10,7 @@ import pytest
         "attention_of_a_models_own_is_refused",
         "the_section_survives_saving",
         "bridges_qwen3_vl_recipe_takes_ours",
+        "no_choice_of_data_and_no_checkpoint_is_lost",
         "the_recipes_keys_are_bridges_own",
     ],
 )
