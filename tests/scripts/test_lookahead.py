@@ -75,6 +75,8 @@ def job(by_stage):
         return steps
 
     first = source(0)
+    first.step(0, 4)
+    assert other or first.state_before_read_ahead() == {"next": 4 + pool_rank} != first.loader.state
     # A step, its replay, a larger one, one after a skip, and a smaller one.
     results = [(asked, seen(first.step(*asked))) for asked in [(0, 4), (0, 4), (4, 6), (16, 6), (22, 2)]]
     state = first.save_state()

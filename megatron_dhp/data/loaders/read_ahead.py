@@ -1,7 +1,7 @@
 """Steps from any loader: it is read a step ahead, sizes are gathered, and samples are sent to their ranks."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypedDict
@@ -53,6 +53,7 @@ class LoaderSteps:
     ) -> None:
         self.loader, self._thread, self._adapter, self._name = loader, thread, adapter, name
         self._readers, self._stride, self._checkpointed = readers, samples_per_item, checkpointed
+        self._save_loader: Callable[[], object] = getattr(loader, "save_state", dict)
         self._planner: StepPlanner | None = None
         self._steps: dict[tuple[int, int], Future[Step]] = {}
         self._served = start  # the place after the last step that was asked for
@@ -98,6 +99,16 @@ class LoaderSteps:
         """
         return self._thread.submit(partial(self._state_at, self._served if place is None else place)).result()
 
+    def state_before_read_ahead(self) -> object:
+        """Stands in for the loader's `save_state` in a script that calls it, where it would be a step too far."""
+        state = self.save_state()
+        if state["skip"]:
+            raise DHPError(
+                f"the script saves its {self._name} loader at a place where no state was kept, just after a skipped "
+                "step or a change of the batch size: leave the saving to --dataloader-save."
+            )
+        return state["loader"]
+
     def restore_state(self, state: object) -> None:
         """Before the first step. Takes what `save_state` gave, or the loader's own state from a run without DHP."""
         if isinstance(state, Mapping) and "dhp_loader_state" in state:
@@ -115,7 +126,7 @@ class LoaderSteps:
 
     def _state_at(self, place: int) -> LoaderState:
         if self.loader is not None and self._place <= place:
-            self._states[self._place] = copy.deepcopy(self.loader.save_state())
+            self._states[self._place] = copy.deepcopy(self._save_loader())
         if self.loader is not None and not any(saved <= place for saved in self._states):
             raise RuntimeError(f"no state was kept for the place {place}: make the source with checkpointed=True")
         saved = max((saved for saved in self._states if saved <= place), default=place)
@@ -156,7 +167,7 @@ class LoaderSteps:
             raise DHPError(f"the {self._name} loader is past sample {places.start}, and cannot go back to it.")
         while self._place < places.stop:
             if self._checkpointed and self._place == places.start:
-                self._states[self._place] = copy.deepcopy(self.loader.save_state())
+                self._states[self._place] = copy.deepcopy(self._save_loader())
             try:
                 item = next(self._iterator)
             except StopIteration:

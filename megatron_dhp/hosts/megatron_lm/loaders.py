@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 import torch.distributed as dist
 from megatron.core import parallel_state
@@ -91,8 +92,9 @@ def _ranges_for(run: MegatronRun, split: str, iterator: RerunDataIterator | None
     return RerunDataIterator(sample_ranges(split, start, _samples_per_micro_batch(split)))
 
 
-def _read_ahead(run: MegatronRun, split: str, loader: object, start: int) -> LoaderSteps:
+def _read_ahead(run: MegatronRun, split: str, loader: Any, start: int) -> LoaderSteps:
     folder = getattr(get_args(), "dataloader_save", None) if split == "train" else None
+    may_be_saved = split == "train" and bool(folder or run.save_folder) and hasattr(loader, "save_state")
     source = LoaderSteps(
         loader,
         run.communicators.read_ahead(),
@@ -100,9 +102,11 @@ def _read_ahead(run: MegatronRun, split: str, loader: object, start: int) -> Loa
         start=start,
         samples_per_item=_samples_per_micro_batch(split),
         adapter=run.adapter,
-        checkpointed=bool(folder),
+        checkpointed=may_be_saved,
         name=split,
     )
+    if may_be_saved:
+        loader.save_state = source.state_before_read_ahead
     if folder:
         run.communicators.together(partial(_resume, source, folder))
     return source
