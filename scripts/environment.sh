@@ -63,6 +63,7 @@ use_environment() {
         cat "$ROOT/pyproject.toml" "$CONSTRAINTS" >"$stamp"
     fi
     export PATH=$VENV/bin:$PATH
+    unset PYTHONDONTWRITEBYTECODE # else every process would compile torch and Megatron again
 }
 
 # A second environment, with the oldest versions that are supported.

@@ -6,6 +6,8 @@ import pytest
 
 from tests import ranks  # limits threads, which works only before torch is imported
 
+ONLY_JOBS = ("bridge/test_training.py", "calibration/test_training.py", "test_old_core.py", "test_published.py")
+
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="skip the tests that need a training job")
@@ -19,5 +21,5 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     """These tests do slow work before their job starts."""
-    if "oracle" in item.fixturenames or item.path.match("bridge/test_training.py") or "old_core" in item.path.name:
+    if "oracle" in item.fixturenames or any(map(item.path.match, ONLY_JOBS)):
         ranks.skip_training_if_quick()

@@ -19,6 +19,7 @@ from pathlib import Path
 import pytest
 
 os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", GLOO_SOCKET_IFNAME="lo")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # else older releases of torch start a pool of compilers
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.preload"])
