@@ -17,15 +17,15 @@ from datetime import timedelta
 import numpy as np
 import torch
 import torch.distributed as dist
-from megatron_dhp.config.kernels import KERNEL_NAMES
 from torch import Tensor
 
+from megatron_dhp.config.dhp import KERNEL_NAMES
 from megatron_dhp.runtime.device import synchronize
 from megatron_dhp.runtime.groups import RankPool
 from megatron_dhp.runtime.kernels import select_kernel
 from megatron_dhp.tools.verify.checks import from_all_ranks
 from megatron_dhp.tools.verify.run import join_job
-from megatron_dhp.tools.verify.speed import Attend, Heads, ours, torch_unsplit
+from megatron_dhp.tools.verify.speed import Attend, Heads, ours, rest, torch_unsplit
 from megatron_dhp.tools.verify.stand_ins import cut_off_pool
 
 
@@ -85,14 +85,14 @@ def main() -> None:
     for tokens in arguments.tokens:
         for samples in arguments.samples:
             lengths = sample_lengths(tokens, samples)
-            # `int` does nothing: what runs on one rank runs while the others rest.
-            unsplit = heads.training_step(sample_by_sample(lengths, backend), tokens) if real.rank == 0 else int
+            # What runs on one rank runs while the others rest.
+            unsplit = heads.training_step(sample_by_sample(lengths, backend), tokens) if real.rank == 0 else rest
             cases: dict[str, tuple[int, Callable[[], object]]] = {"unsplit": (1, unsplit)}
             for pool in pools:
                 for a2a in sorted({1, math.gcd(pool.size, kv_heads)}):
                     step = heads.training_step(*ours(lengths, pool.view(range(pool.size), a2a), kernel))
                     runs_here = pool is real or real.rank == 0
-                    cases[f"a2a {a2a} x ring {pool.size // a2a}"] = pool.size, step if runs_here else int
+                    cases[f"a2a {a2a} x ring {pool.size // a2a}"] = pool.size, step if runs_here else rest
             # The cases take turns, so that a change in the machine's load reaches all of them.
             rounds = [[measure(work, device) for _, work in cases.values()] for _ in range(arguments.repeats + 1)][1:]
             if real.rank:

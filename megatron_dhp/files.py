@@ -84,6 +84,8 @@ def _read_pieces(path: FilePath, most_bytes: float = math.inf) -> Iterator[str]:
         yield newlines.decode("", final=True)
     except OSError as error:
         raise DHPError(f"cannot read {path}: {error.strerror}; check the path") from None
+    except UnicodeEncodeError:
+        raise DHPError(f"cannot read {path}: this locale cannot spell its name; set PYTHONUTF8=1") from None
     except UnicodeDecodeError as error:
         line += error.object[: error.start].count(b"\n")
         raise DHPError(

@@ -55,6 +55,8 @@ def check_output(path: FilePath, kind: OutputKind, inputs: Iterable[FilePath | N
             raise DHPError(f"cannot write {path}: {folder} is closed to writing; choose another path")
     except OSError as error:
         raise write_failure(path, error) from None
+    except UnicodeEncodeError:
+        raise DHPError(f"cannot write {path}: this locale cannot spell its name; set PYTHONUTF8=1") from None
 
 
 @contextmanager
@@ -103,7 +105,8 @@ def write_failure(path: FilePath, error: OSError) -> DHPError:
 
 def is_stream(path: FilePath) -> bool:
     """Whether it is a pipe, a terminal or a descriptor that the shell opened: written to, never read or replaced."""
-    is_descriptor = os.path.abspath(path).startswith(("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/"))
+    whole = os.path.abspath(path)
+    is_descriptor = whole in ("/dev/stdout", "/dev/stderr") or os.path.dirname(whole) in ("/dev/fd", "/proc/self/fd")
     return is_descriptor or Path(path).is_fifo() or Path(path).is_char_device()
 
 

@@ -6,13 +6,16 @@ import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Annotated
 
+from megatron_dhp.config.values import Between, convert
 from megatron_dhp.errors import DHPError
-from megatron_dhp.local_ranks import natural_ranks, scratch_folder
+from megatron_dhp.local_ranks import LocalRanks, natural_ranks, scratch_folder
 from megatron_dhp.runtime.device import accelerator
 from megatron_dhp.tools.bench.results import describe
 from megatron_dhp.tools.bench.run import run_bench
 
+_Repeats = Annotated[int, Between(1, 1000)]
 _MOST_CPU_RANKS = 8  # the batch grows with the ranks, and so does the run on one rank
 
 
@@ -32,9 +35,9 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--rounds", type=int, default=3, metavar="N", help="times that each is trained (default: 3)")
     parser.add_argument("--output", type=Path, metavar="DIR", help="keep the model, data, profile and logs here")
     args, flags = parser.parse_args(words[:cut]), words[cut + 1 :]
-    for name in ("ranks", "batches", "rounds"):
-        if (count := getattr(args, name)) is not None and count < 1:
-            raise DHPError(f"--{name} is {count}: give 1 or more.")
+    convert(LocalRanks | None, args.ranks, "--ranks")
+    convert(_Repeats, args.batches, "--batches")
+    convert(_Repeats, args.rounds, "--rounds")
     cpu = "--dhp-cpu" in flags or accelerator() == "cpu"
     present = natural_ranks(cpu)
     ranks = args.ranks or (min(present, _MOST_CPU_RANKS) if cpu else present)

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from megatron_dhp import pretrain_vlm
 from megatron_dhp.config.dhp import add_dhp_arguments
+from megatron_dhp.config.values import convert
 from megatron_dhp.demo.clips import write_demo_data
 from megatron_dhp.demo.job import demo_flags
 from megatron_dhp.errors import DHPError
-from megatron_dhp.local_ranks import natural_ranks, scratch_folder, train_locally
+from megatron_dhp.local_ranks import LocalRanks, natural_ranks, scratch_folder, train_locally
 from megatron_dhp.planner.profile import check_destination
 from megatron_dhp.recipes.arguments import add_recipe_argument, apply_recipes
 
@@ -34,8 +35,8 @@ def main(argv: Sequence[str]) -> int:
     args, flags = parser.parse_known_args(argv)
     flags = [flag for flag in flags if flag != "--"]
     given, launched = _peek(flags), "RANK" in os.environ and "WORLD_SIZE" in os.environ
-    if args.ranks is not None and (launched or args.ranks < 1):
-        raise DHPError(f"--ranks is {args.ranks}: {'drop it under torchrun' if launched else 'give 1 or more'}.")
+    if convert(LocalRanks | None, args.ranks, "--ranks") and launched:
+        raise DHPError(f"--ranks is {args.ranks}: drop it under torchrun.")
     output = os.path.expanduser(args.output or given.dhp_profile or _DEFAULT_OUTPUT)
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if launched else args.ranks or natural_ranks(given.dhp_cpu)
     if not launched:
@@ -52,6 +53,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _peek(flags: Sequence[str]) -> argparse.Namespace:
+    """What the flags and their recipes say of the model, the data and the schedule."""
     parser = argparse.ArgumentParser(prog="megatron-dhp calibrate", allow_abbrev=False, add_help=False)
     for name in _DATA_FLAGS:
         parser.add_argument(name, nargs="*")
@@ -63,7 +65,7 @@ def _peek(flags: Sequence[str]) -> argparse.Namespace:
 
 
 def _completed(flags: Sequence[str], given: argparse.Namespace, folder: Path, ranks: int) -> list[str]:
-    """A model of the user's own gets only what Megatron demands and no cost depends on."""
+    """The flags of a whole job. A model of the user's own gets only what Megatron demands, which changes no cost."""
     if not (given.hf_model or given.load):
         if given.num_layers:
             raise DHPError(

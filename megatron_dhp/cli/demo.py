@@ -1,14 +1,15 @@
 """`megatron-dhp demo`: a tiny Qwen3-VL on generated clips, through the entry point of real training."""
 
 import argparse
-import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from megatron_dhp.config.values import Count, convert
 from megatron_dhp.demo.job import demo_flags
-from megatron_dhp.errors import DHPError
-from megatron_dhp.local_ranks import train_locally
+from megatron_dhp.files import parse_json, read_lines
+from megatron_dhp.local_ranks import RANKS_LOG, LocalRanks, train_locally
+from megatron_dhp.outputs import check_output
 
 _WORTH_SHOWING = re.compile(r"\[dhp\]|\| +consumed samples|loss at iteration|(?i:indexing)|successfully (saved|loaded)")
 
@@ -27,19 +28,20 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--output", type=Path, default="dhp-demo", metavar="DIR", help="(default: dhp-demo)")
     parser.add_argument("--data", metavar="MANIFEST", help="your own manifest, in place of generated clips")
     args = parser.parse_args(own)
-    for name in ("ranks", "steps"):
-        if getattr(args, name) is not None and getattr(args, name) < 1:
-            raise DHPError(f"--{name} is {getattr(args, name)}: give 1 or more.")
-    flags = demo_flags(args.output, args.ranks, args.steps, args.data, extra)
+    convert(LocalRanks, args.ranks, "--ranks")
+    convert(Count | None, args.steps, "--steps")
     log = args.output / "train.log"
+    check_output(log, RANKS_LOG)
+    flags = demo_flags(args.output, args.ranks, args.steps, args.data, extra)
     print(f"starting {args.ranks} rank(s); Megatron's whole output goes to {log}", flush=True)
     train_locally(flags, args.ranks, log, show=lambda line: _WORTH_SHOWING.search(line) is not None)
-    _summarise(args.output / "steps.jsonl")
+    if str(step_log := args.output / "steps.jsonl") in flags:  # or else it is an earlier run's
+        _summarise(step_log)
     return 0
 
 
 def _summarise(log: Path) -> None:
-    steps = [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
+    steps = [parse_json(line, log) for line in read_lines(log)] if log.is_file() else []
     if not steps:
         return
     groups = [group for step in steps for batch in step["micro_batches"] for group in batch]
@@ -48,8 +50,6 @@ def _summarise(log: Path) -> None:
         f"{step['loss']:.3f}" if step["loss"] is not None else "not finite" for step in (steps[0], steps[-1])
     )
     print(f"\nloss: {first} at step {steps[0]['step']}, {last} at step {steps[-1]['step']}")
-    print(
-        "groups used: "
-        + ", ".join(f"{size}" + f" (a2a {a2a} x ring {size // a2a})" * (a2a > 1) for size, a2a in shapes)
-    )
+    names = [f"{size} (a2a {a2a} x ring {size // a2a})" if a2a > 1 else str(size) for size, a2a in shapes]
+    print(f"groups used: {', '.join(names)}")
     print(f"every step is in {log}; draw them with: megatron-dhp report {log.parent}")

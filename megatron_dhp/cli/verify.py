@@ -1,26 +1,41 @@
 """`megatron-dhp verify`: prove attention and measure links on the user's own devices."""
 
 import argparse
-import math
 from collections.abc import Sequence
+from datetime import timedelta
+from typing import Annotated
 
-from megatron_dhp.config.kernels import KERNEL_NAMES
+from megatron_dhp.config.dhp import KERNEL_NAMES
+from megatron_dhp.config.refusals import flag
+from megatron_dhp.config.values import Between, Count, convert
 from megatron_dhp.errors import DHPError
+
+_UpTo1024 = Annotated[int, Between(1, 1024)]
+_LIMITS = {
+    "heads": _UpTo1024,
+    "kv_heads": _UpTo1024,
+    "head_dim": _UpTo1024,
+    "max_shapes": Count,
+    "tokens": Annotated[int, Between(1, 2**24)],
+    "message_mb": Annotated[float, Between(1e-6, 16384)],
+    "timeout": Annotated[float, Between(1e-3, 1e6)],
+}
 
 
 def main(argv: Sequence[str]) -> int:
-    arguments = _parser().parse_args(argv)
-    for name in ("heads", "kv_heads", "head_dim", "max_shapes", "tokens", "message_mb", "timeout"):
-        value = getattr(arguments, name)
-        if value is not None and not 0 < value < math.inf:
-            raise DHPError(f"--{name.replace('_', '-')} is {value}; give a number above 0")
-    if arguments.heads % arguments.kv_heads:
-        raise DHPError(f"--kv-heads {arguments.kv_heads} does not divide --heads {arguments.heads}; change one of them")
+    given = {name: value for name, value in vars(_parser().parse_args(argv)).items() if value is not None}
+    for name, kind in _LIMITS.items():
+        convert(kind | None, given.get(name), flag(name))
+    if given["heads"] % given["kv_heads"]:
+        raise DHPError(f"--kv-heads {given['kv_heads']} does not divide --heads {given['heads']}; change one of them")
 
     # Imported late, so that --help and mistakes in the flags need not wait for torch.
-    from megatron_dhp.tools.verify.run import verify
+    from megatron_dhp.tools.verify import run
 
-    return 0 if verify(arguments) else 1
+    path = given.pop("report")
+    device = run.join_job(given.pop("device", None), timedelta(seconds=given["timeout"]))
+    defaults = run.DEFAULTS_ON_CPU if device.type == "cpu" else run.DEFAULTS_ON_ACCELERATORS
+    return 0 if run.verify(run.Options(device=device.type, **(defaults | given)), device, path) else 1
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -4,14 +4,17 @@ import io
 import json
 import os
 import random
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from megatron_dhp.errors import DHPError
-from megatron_dhp.outputs import OWN_FILE, write_output
+from megatron_dhp.files import read_lines
+from megatron_dhp.outputs import OutputKind, check_output, write_output
 
 _COLOURS = {"red": (220, 40, 40), "green": (40, 190, 70), "blue": (50, 90, 230), "yellow": (235, 215, 50)}
 _GROUNDS = {"black": (15, 15, 15), "white": (240, 240, 240)}
@@ -28,6 +31,20 @@ _MIX = (
     *[("video", 6, 20)] * 2,
     *[("video", 52, 60)] * 2,
 )
+_CAPTION = re.compile(f"A ({'|'.join(_COLOURS)}) ({'|'.join(_SHAPES)})")
+_ROW_WORDS = {
+    *WORDS,
+    *("what", "its", "media", "png", "mp", "text", "image", "video", "type"),
+    *("messages", "role", "user", "assistant", "content", "conversations", "from", "human", "gpt", "value"),
+}
+
+
+def _is_demo_row(line: str) -> bool:
+    words = re.findall(r"[^\W\d]+", line.replace("\\n", " ").lower())
+    return bool(_CAPTION.search(line)) and _ROW_WORDS.issuperset(words)
+
+
+DEMO_MANIFEST = OutputKind("a manifest of the demo's", lambda path: all(map(_is_demo_row, read_lines(path))))
 
 
 class _Scene(NamedTuple):
@@ -49,7 +66,9 @@ def write_demo_data(
     if samples < 1:
         raise DHPError(f"cannot write {samples} samples: ask for 1 or more")
     folder, chance = Path(folder), random.Random(seed)
-    records, kinds = [], list(mix)
+    records, kinds, manifest = [], list(mix), folder / "train.jsonl"
+    check_output(manifest, DEMO_MANIFEST)
+    encoders: dict[Path, Callable[[], bytes]] = {}
     for number in range(samples):
         if number % len(kinds) == 0:
             chance.shuffle(kinds)
@@ -60,17 +79,26 @@ def write_demo_data(
             path, turns = "", [f"{thing}. Its colour?", f"It is {scene.colour}."]
         elif kind == "image":
             path, turns = f"media/{number:04}.png", ["What is this?", f"{thing} on {scene.ground}."]
-            _write_image(folder / path, scene, chance.choice([(64, 64), (96, 128), (192, 160), (240, 320)]))
+            size = chance.choice([(64, 64), (96, 128), (192, 160), (240, 320)])
+            encoders[folder / path] = partial(_encode_image, scene, size)
         else:
             path, turns = f"media/{number:04}.mp4", ["What is this?", f"{thing} moves {scene.move} on {scene.ground}."]
-            size = chance.choice(clip_sizes)
-            _write_clip(folder / path, scene, size, round(_FPS * chance.uniform(shortest, longest)))
+            size, frames = chance.choice(clip_sizes), round(_FPS * chance.uniform(shortest, longest))
+            encoders[folder / path] = partial(_encode_clip, scene, size, frames)
         if number % 3 == 0 and path:
             turns += ["Its colour?", f"It is {scene.colour}."]
         records.append((_llava_record if number % 2 else _messages_record)(kind, path, turns))
-    with write_output(folder / "train.jsonl", OWN_FILE) as file:
+    # Media are known as ours by the manifest beside them, so it is written first.
+    had_manifest = manifest.is_file() and manifest.stat().st_size > 0
+    medium = OutputKind("a picture or clip of the demo's", lambda _: had_manifest)
+    for target in encoders:
+        check_output(target, medium)
+    with write_output(manifest, DEMO_MANIFEST) as file:
         file.writelines(json.dumps(record) + "\n" for record in records)
-    return folder / "train.jsonl"
+    for target, encode in encoders.items():
+        with write_output(target, medium, "wb") as file:
+            file.write(encode())
+    return manifest
 
 
 def _llava_record(kind: str, path: str, turns: list[str]) -> dict[str, object]:
@@ -92,14 +120,14 @@ def _sprite(scene: _Scene, size: tuple[int, int]) -> np.ndarray:
     return np.where(distance[..., None] < 1, _COLOURS[scene.colour], _GROUNDS[scene.ground]).astype(np.uint8)
 
 
-def _write_image(path: Path, scene: _Scene, size: tuple[int, int]) -> None:
+def _encode_image(scene: _Scene, size: tuple[int, int]) -> bytes:
     from PIL import Image
 
-    with write_output(path, OWN_FILE, "wb") as file:
-        Image.fromarray(_sprite(scene, size)).save(file, "PNG")
+    Image.fromarray(_sprite(scene, size)).save(encoded := io.BytesIO(), "PNG")
+    return encoded.getvalue()
 
 
-def _write_clip(path: Path, scene: _Scene, size: tuple[int, int], frames: int) -> None:
+def _encode_clip(scene: _Scene, size: tuple[int, int], frames: int) -> bytes:
     import av
     from av.video.reformatter import VideoReformatter
 
@@ -114,5 +142,4 @@ def _write_clip(path: Path, scene: _Scene, size: tuple[int, int], frames: int) -
             container.mux(stream.encode(reformatter.reformat(frame, format="yuv420p")))
             picture = np.roll(picture, [6 * step for step in _MOVES[scene.move]], axis=(0, 1))
         container.mux(stream.encode())
-    with write_output(path, OWN_FILE, "wb") as file:
-        file.write(encoded.getvalue())
+    return encoded.getvalue()

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from megatron_dhp.config.dhp import DHPConfig, add_dhp_arguments
 from megatron_dhp.data.processors import require_vision_extra
-from megatron_dhp.demo.clips import write_demo_data
+from megatron_dhp.demo.clips import DEMO_MANIFEST, write_demo_data
 from megatron_dhp.demo.tiny import write_tiny_model
 from megatron_dhp.errors import DHPError
 from megatron_dhp.local_ranks import natural_ranks
+from megatron_dhp.outputs import check_output
 from megatron_dhp.recipes.arguments import add_recipe_argument, apply_recipes
 from megatron_dhp.recipes.files import shipped_recipes
 from megatron_dhp.runtime.device import accelerator
@@ -27,10 +28,8 @@ def demo_flags(output: Path, ranks: int, steps: int | None, manifest: str | None
     given = _peek(extra)
     if manifest is not None and not Path(manifest).is_file():
         raise DHPError(f"--data {manifest} is not a file: name a JSON or JSONL manifest of conversations.")
-    try:
-        output.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise DHPError(f"--output {output} cannot be made ({error}): choose another folder.") from error
+    if manifest is None:
+        check_output(output / "data" / "train.jsonl", DEMO_MANIFEST)
     model = write_tiny_model(output / "model", tied_embeddings=True)
     data = manifest or str(write_demo_data(output / "data"))
     recipes = [str(shipped_recipes()["demo"]), *(_OWN_CHECKPOINT if given.hf_model else ())]

@@ -2,18 +2,21 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from megatron_dhp import registry
 from megatron_dhp.demo.clips import WORDS
 from megatron_dhp.errors import DHPError
-from megatron_dhp.files import FilePath
+from megatron_dhp.files import FilePath, read_text
 from megatron_dhp.models.tiny import TinyModel
-from megatron_dhp.outputs import OWN_FILE, write_output
+from megatron_dhp.outputs import OutputKind, check_output, write_output
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
+
+_MOST_TOKENIZER_BYTES = 2**16
 
 
 def write_tiny_model(
@@ -48,16 +51,25 @@ def write_tiny_model(
         **tiny.processor_files,
     }
     texts = {name: json.dumps(document, indent=2) + "\n" for name, document in documents.items()}
-    for name, text in {
-        **texts,
-        "tokenizer.json": tokenizer.to_str(),
-        "chat_template.jinja": tiny.chat_template,
-    }.items():
-        with write_output(Path(folder, name), OWN_FILE) as file:
+    # The folder is known as ours by its tokenizer, so that is written first.
+    texts = {"tokenizer.json": tokenizer.to_str(), **texts, "chat_template.jinja": tiny.chat_template}
+    was_tiny = _holds_tiny_model(Path(folder))
+    kind = OutputKind("a file of a tiny model", lambda _: was_tiny)
+    for name in [*texts, *(("model.safetensors", "generation_config.json") if weights else ())]:
+        check_output(Path(folder, name), kind)
+    for name, text in texts.items():
+        with write_output(Path(folder, name), kind) as file:
             file.write(text)
     if weights:
         _write_weights(Path(folder), has_tower, seed)
     return Path(folder)
+
+
+def _holds_tiny_model(folder: Path) -> bool:
+    with suppress(DHPError):
+        text = read_text(folder / "tokenizer.json", _MOST_TOKENIZER_BYTES)
+        return all(f'"Ġ{word}"' in text for word in WORDS)
+    return False
 
 
 def _tokenizer(special: Sequence[str]) -> "Tokenizer":

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from itertools import groupby
-from typing import Any
 
 from megatron_dhp.errors import DHPError
 
@@ -74,7 +73,7 @@ class PipelinePlan:
             raise DHPError("Megatron needs equal replicas in all stages; plan with --megatron, or give replicas")
         return self.launch.flags()
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         """What `--json` prints."""
         document = {"version": 1, **asdict(self), "stages": [asdict(stage) for stage in self.stages]}
         del document["launch"]

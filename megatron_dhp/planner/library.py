@@ -1,9 +1,5 @@
-"""Finds the compiled search, and builds it where an install has not.
+"""Compiles the search. setup.py runs this file on its own, so it imports nothing from the package."""
 
-setup.py runs this file on its own, so it imports the package only inside functions.
-"""
-
-import ctypes
 import hashlib
 import os
 import platform
@@ -38,21 +34,3 @@ def build_library(folder: Path) -> Path:
         subprocess.run(command, input=unit, text=True, capture_output=True, check=True)
         built.replace(target)
     return target
-
-
-def load_library() -> ctypes.CDLL:
-    from megatron_dhp.errors import DHPError
-
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "megatron-dhp")
-    name = library_name()
-    try:
-        for folder in (SOURCES, cache):
-            if (folder / name).is_file():
-                return ctypes.CDLL(str(folder / name))
-        return ctypes.CDLL(str(build_library(SOURCES if os.access(SOURCES, os.W_OK) else cache)))
-    except (OSError, subprocess.CalledProcessError) as error:
-        reason = error.stderr.strip()[-500:] if isinstance(error, subprocess.CalledProcessError) else error
-        raise DHPError(
-            "the default and static solvers need their compiled search, which could not be built or loaded "
-            f"({reason}). Install a C compiler (cc, or name one in CC), or use the solver 'paper'"
-        ) from error

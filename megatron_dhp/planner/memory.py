@@ -98,7 +98,7 @@ def no_room(free_bytes: float) -> DHPError:
     )
 
 
-def round_up(value: _Count, multiple: int) -> _Count:
+def round_up(value: _Count, multiple: int | _Count) -> _Count:
     return -(-value // multiple) * multiple
 
 
@@ -112,6 +112,11 @@ def patch_charges(sizes: SizeTable, tokens_per_patch: float) -> np.ndarray:
     return np.ceil(tokens_per_patch * sizes.patches).astype(np.int64)
 
 
+def load_of(rows: _Count, charge: int | _Count, degree: int | _Count) -> _Count:
+    """What a rank's padded rows take of its budget, with its share of the whole pack's charge for patches."""
+    return rows + -(-charge // degree)
+
+
 def rank_load(
     pack: Iterable[Sequence[int]], degree: int, *, tokens_per_patch: float = 0.0, pack_multiple: int = 1
 ) -> int:
@@ -120,7 +125,7 @@ def rank_load(
     for size in map(SampleSize.of, pack):
         rows += padded_tokens(size.tokens, degree) // degree
         charge += math.ceil(tokens_per_patch * size.patches)
-    return round_up(rows, pack_multiple) + -(-charge // degree)
+    return load_of(round_up(rows, pack_multiple), charge, degree)
 
 
 def sample_loads(
@@ -129,7 +134,7 @@ def sample_loads(
     """`rank_load` of each sample, alone in its pack."""
     table = SizeTable(np.asarray(sizes))
     rows = padded_tokens(table.tokens, degree) // degree
-    return round_up(rows, pack_multiple) + -(-patch_charges(table, tokens_per_patch) // degree)
+    return load_of(round_up(rows, pack_multiple), patch_charges(table, tokens_per_patch), degree)
 
 
 def smallest_budget(size: Sequence[int], degree: int, *, tokens_per_patch: float = 0.0, pack_multiple: int = 1) -> int:

@@ -1,12 +1,15 @@
 """The default and static solvers, which run in the compiled search. The GIL is released while it runs."""
 
 import ctypes
+import os
+import subprocess
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 
 from megatron_dhp.errors import DHPError
-from megatron_dhp.planner.library import load_library
+from megatron_dhp.planner.library import SOURCES, build_library, library_name
 from megatron_dhp.planner.plan import Group, Plan
 from megatron_dhp.planner.problem import Problem
 from megatron_dhp.planner.sizes import SizeTable
@@ -65,6 +68,23 @@ def _plan(groups: np.ndarray, group_of: np.ndarray, ranks: tuple[int, ...]) -> P
     for (batch, first, degree, a2a), pack in sorted(zip(groups.tolist(), packs, strict=True)):
         batches[batch].append(Group(ranks[first : first + degree], tuple(pack), a2a))
     return Plan(tuple(map(tuple, batches)))
+
+
+def load_library() -> ctypes.CDLL:
+    """The compiled search. It is built now if the install did not, or the sources have changed."""
+    spare = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "megatron-dhp")
+    name = library_name()
+    try:
+        for folder in (SOURCES, spare):
+            if (folder / name).is_file():
+                return ctypes.CDLL(str(folder / name))
+        return ctypes.CDLL(str(build_library(SOURCES if os.access(SOURCES, os.W_OK) else spare)))
+    except (OSError, subprocess.CalledProcessError) as error:
+        reason = error.stderr.strip()[-500:] if isinstance(error, subprocess.CalledProcessError) else error
+        raise DHPError(
+            "the default and static solvers need their compiled search, which could not be built or loaded "
+            f"({reason}). Install a C compiler (cc, or name one in CC), or use the solver 'paper'"
+        ) from error
 
 
 @cache

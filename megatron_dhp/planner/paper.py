@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megatron_dhp.planner.memory import patch_charges, round_up
+from megatron_dhp.errors import DHPError
+from megatron_dhp.planner.memory import load_of, patch_charges, round_up
 from megatron_dhp.planner.plan import Group, Plan
 from megatron_dhp.planner.problem import Problem
 from megatron_dhp.planner.sizes import SampleSize, SizeTable
@@ -27,6 +28,8 @@ class Split(NamedTuple):
 
 
 SPLITS = (Split(extra=0), Split(extra=1), Split(fill=0.9))
+MOST_PAPER_RANKS = 16384  # its dynamic program keeps a table of groups x spare ranks
+_BLOCK_VALUES = 2**20
 
 
 @dataclass
@@ -37,15 +40,49 @@ class _Atom:
     samples: list[int]
 
 
+class _Waiting:
+    """Samples by falling memory. A search passes over those that are taken, or too large, without visiting them."""
+
+    def __init__(self, samples: list[int], rows: list[SampleSize], memory: list[int]) -> None:
+        self.samples, self.end = samples, len(samples)
+        self._rising = [-memory[sample] for sample in samples]
+        self._onward = list(range(self.end + 1))  # a place itself while its sample waits, else a later one
+        self._next_size = list(range(1, self.end + 1))
+        for place in reversed(range(self.end - 1)):
+            if rows[samples[place]] == rows[samples[place + 1]]:
+                self._next_size[place] = self._next_size[place + 1]
+
+    def first(self, place: int = 0) -> int:
+        """The first place from this one on whose sample waits, or `end`."""
+        onward = self._onward
+        while onward[place] != place:
+            onward[place] = onward[onward[place]]
+            place = onward[place]
+        return place
+
+    def take(self, place: int) -> int:
+        """Returns the next waiting place."""
+        self._onward[place] = place + 1
+        return self.first(place)
+
+    def pass_over(self, place: int, most_memory: float) -> int:
+        """The next waiting place whose sample has another size, and needs no more than this."""
+        return self.first(bisect.bisect_left(self._rising, -most_memory, self._next_size[place]))
+
+
 def solve_paper(problem: Problem, sizes: SizeTable, splits: Sequence[Split] = SPLITS) -> Plan:
     """The paper's plan under the best of these splits."""
-    rows = list(sizes)
-    plans = [_plan(problem, rows, split) for split in splits]
+    if problem.ranks > MOST_PAPER_RANKS:
+        raise DHPError(
+            f"the pool has {problem.ranks:,} ranks, over the limit of {MOST_PAPER_RANKS:,} for the solver 'paper'; "
+            "use the default solver"
+        )
+    rows, memory = list(sizes), problem.loads_alone(sizes, 1).tolist()
+    plans = [_plan(problem, rows, memory, split) for split in splits]
     return plans[0] if len(plans) == 1 else min(plans, key=lambda plan: step_seconds(problem, sizes, plan))
 
 
-def _plan(problem: Problem, rows: list[SampleSize], split: Split) -> Plan:
-    memory = [problem.load([row], 1) for row in rows]
+def _plan(problem: Problem, rows: list[SampleSize], memory: list[int], split: Split) -> Plan:
     order = sorted(range(len(rows)), key=lambda sample: -memory[sample])
     runs = [order]
     if split.extra is not None:
@@ -56,20 +93,22 @@ def _plan(problem: Problem, rows: list[SampleSize], split: Split) -> Plan:
         cuts = np.searchsorted(middles, np.arange(1, count) * total / count)
         runs = [run.tolist() for run in np.split(np.array(order), cuts)]
     batches = []
-    for waiting in runs:
-        while waiting:
-            atoms, waiting = _pack(problem, rows, waiting, split.fill * problem.ranks)
+    for run in runs:
+        waiting = _Waiting(run, rows, memory)
+        while waiting.first() < waiting.end:
+            atoms = _pack(problem, rows, waiting, split.fill * problem.ranks)
             batches.append(_give_out_ranks(problem, rows, atoms))
     return _in_multiples(batches, problem.micro_batch_multiple)
 
 
-def _pack(problem: Problem, rows: list[SampleSize], samples: list[int], ranks: float) -> tuple[list[_Atom], list[int]]:
+def _pack(problem: Problem, rows: list[SampleSize], waiting: _Waiting, ranks: float) -> list[_Atom]:
     """Best-fit decreasing: a sample takes the tightest headroom, else opens a group, else waits."""
     atoms: list[_Atom] = []
     loads: list[int] = []  # summed sample by sample, which never understates a pack's load
     headroom: list[tuple[int, int]] = []  # (free tokens over all its ranks, atom), sorted
-    waiting, claimed, budget = [], 0, problem.max_tokens_per_rank
-    for sample in samples:
+    turn, claimed, budget = waiting.first(), 0, problem.max_tokens_per_rank
+    while turn < waiting.end:
+        sample = waiting.samples[turn]
         row = rows[sample]
         for place in range(bisect.bisect_left(headroom, (row.tokens, 0)), len(headroom)):
             chosen = headroom[place][1]
@@ -79,7 +118,8 @@ def _pack(problem: Problem, rows: list[SampleSize], samples: list[int], ranks: f
         else:
             degree = problem.min_degree(row) or problem.ranks
             if atoms and claimed + degree > ranks:
-                waiting.append(sample)
+                room = max(headroom[-1][0], int(ranks - claimed) * budget)
+                turn = waiting.pass_over(turn, room + problem.pack_multiple - 1)
                 continue
             chosen, claimed = len(atoms), claimed + degree
             atoms.append(_Atom(degree, []))
@@ -88,7 +128,8 @@ def _pack(problem: Problem, rows: list[SampleSize], samples: list[int], ranks: f
         atom.samples.append(sample)
         loads[chosen] += problem.load([row], atom.degree)
         bisect.insort(headroom, ((budget - loads[chosen]) * atom.degree, chosen))
-    return atoms, waiting
+        turn = waiting.take(turn)
+    return atoms
 
 
 def _give_out_ranks(problem: Problem, rows: list[SampleSize], atoms: list[_Atom]) -> list[Group]:
@@ -104,10 +145,13 @@ def _give_out_ranks(problem: Problem, rows: list[SampleSize], atoms: list[_Atom]
         seconds = _seconds_by_degree(problem, SizeTable(np.array([rows[s] for s in atom.samples])), atom.degree + spent)
         # More ranks for no less time is never the answer.
         useful = np.flatnonzero(seconds < np.minimum.accumulate(np.concatenate([[np.inf], seconds[:-1]])))
-        left = spent[:, None] - useful
-        makespans = np.where(left >= 0, np.maximum(best[left], seconds[useful]), np.inf)
-        choices.append(useful[makespans.argmin(axis=1)])
-        best = makespans.min(axis=1)
+        # As this atom gets more ranks its time falls and the others' rises, so the best share lies where they cross.
+        others_keep_up_from = useful + np.searchsorted(-best, -seconds[useful], side="right")
+        crossing = np.searchsorted(others_keep_up_from, spent, side="right")
+        shares = useful[np.clip([crossing - 1, crossing], 0, len(useful) - 1)]
+        makespans = np.where(shares <= spent, np.maximum(best[spent - shares], seconds[shares]), np.inf)
+        choices.append(shares[makespans.argmin(axis=0), spent].astype(np.int32))
+        best = makespans.min(axis=0)
     degrees = []
     for atom, choice in zip(reversed(atoms), reversed(choices), strict=True):
         degrees.append(atom.degree + int(choice[spare]))
@@ -123,11 +167,12 @@ def _seconds_by_degree(problem: Problem, pack: SizeTable, degrees: np.ndarray) -
     """The paper's cost model: compute, plus the ring traffic that attention does not hide. Infinite if not allowed."""
     cost = problem.cost
     chunks = np.where(degrees == 1, 1, 2 * degrees)
-    held = (-(-pack.tokens[:, None] // chunks) * chunks).sum(axis=0) // degrees
-    held = round_up(held, problem.pack_multiple)
+    lengths, block = pack.tokens[:, None], max(1, _BLOCK_VALUES // len(degrees))
+    padded = sum(round_up(lengths[first : first + block], chunks).sum(axis=0) for first in range(0, len(pack), block))
+    held = round_up(padded // degrees, problem.pack_multiple)
     charge = int(patch_charges(pack, cost.tokens_per_patch).sum())
     a2a = np.where(degrees == 1, 1, problem.fixed_a2a or 1)
-    allowed = (degrees % a2a == 0) & (held - (-charge // degrees) <= problem.max_tokens_per_rank)
+    allowed = (degrees % a2a == 0) & (load_of(held, charge, degrees) <= problem.max_tokens_per_rank)
 
     total = pack.total()
     encoder = (total.vision_tokens * cost.seconds_per_vision_token + total.patches * cost.seconds_per_patch) / degrees

@@ -6,7 +6,6 @@ import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 from typing_extensions import Self
 
@@ -37,7 +36,7 @@ class Group:
     def ring(self) -> int:
         return len(self.ranks) // self.a2a
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         return {"ranks": list(self.ranks), "a2a": self.a2a, "samples": list(self.samples)}
 
     @classmethod
@@ -74,7 +73,7 @@ class Plan:
         """Equal on two ranks only if their plans are equal."""
         return hashlib.sha256(json.dumps(self.to_json()).encode()).hexdigest()[:16]
 
-    def to_json(self) -> list[list[dict[str, Any]]]:
+    def to_json(self) -> list[list[dict[str, object]]]:
         """The value of "micro_batches" in a plans file or a run's log."""
         return [[group.to_json() for group in groups] for groups in self.micro_batches]
 

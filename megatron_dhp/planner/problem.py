@@ -4,7 +4,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 from typing_extensions import Self
@@ -52,7 +52,7 @@ class Problem:
             raise DHPError(f"a node has {most} ranks, over the limit of {_MOST_RANKS_IN_A_NODE}; name the real nodes")
         if self.chunks > _MOST_CHUNKS:
             raise DHPError(
-                f"pipeline_stages x virtual_stages is {self.chunks}, over the limit of {_MOST_CHUNKS}; lower one of them"
+                f"pipeline_stages x virtual_stages is {self.chunks}, over the limit of {_MOST_CHUNKS}; lower one"
             )
         if self.pack_multiple > self.max_tokens_per_rank:
             raise DHPError(
@@ -135,7 +135,7 @@ class Problem:
         rows = self.max_tokens_per_rank // self.pack_multiple * self.pack_multiple
         return max(rows, rows // 2 * 2 * self.degrees()[-1])
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         return {"version": FORMAT_VERSION, **dataclasses.asdict(self), "node_of": list(self.node_of)}
 
     @classmethod

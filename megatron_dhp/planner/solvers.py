@@ -14,6 +14,7 @@ from megatron_dhp.planner.problem import MOST_PASSES, Problem
 from megatron_dhp.planner.sizes import Sizes, SizeTable
 
 MOST_SAMPLES = 2**20  # in a step
+_MOST_SAMPLE_CHUNKS = 2**22  # samples x model chunks, as each sample may become a micro-batch
 
 SOLVERS: Mapping[str, Callable[[Problem, SizeTable], Plan]] = {
     "default": solve_default,
@@ -63,6 +64,11 @@ def check_step(problem: Problem, sizes: SizeTable) -> None:
     """Raises for a step that is too large to plan."""
     if len(sizes) > MOST_SAMPLES:
         raise DHPError(f"a step has {len(sizes):,} samples, over the limit of {MOST_SAMPLES:,}; use smaller steps")
+    if len(sizes) * problem.chunks > _MOST_SAMPLE_CHUNKS:
+        raise DHPError(
+            f"a step of {len(sizes):,} samples through {problem.chunks} model chunks is over the limit of "
+            f"{_MOST_SAMPLE_CHUNKS:,} for their product; use smaller steps or fewer chunks"
+        )
     memory = problem.loads_alone(sizes, 1).sum(dtype=float)
     _check_passes(problem, min(len(sizes), math.ceil(memory / problem.max_tokens_per_rank / problem.ranks)))
 

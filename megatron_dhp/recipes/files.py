@@ -17,6 +17,8 @@ _FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Setting:
+    """One value of a recipe, with its key and its place."""
+
     key: str  # such as "model.seq_length"
     value: object
     place: str  # "file:line", or the assignment as it was typed
@@ -29,13 +31,13 @@ class Setting:
 
 
 def shipped_recipes() -> dict[str, Path]:
-    """A wheel holds them inside the package; a checkout, beside it."""
+    """The recipes that come with the package, by name. A wheel holds them inside it; a checkout, beside it."""
     folder = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
 def read_settings(source: FilePath) -> list[Setting]:
-    """`source` is a file, the name of a shipped recipe, or `section.key=value`."""
+    """A recipe's values, in order. `source` is a file, the name of a shipped recipe, or `section.key=value`."""
     source = os.fspath(source)
     if (assignment := _ASSIGNMENT.fullmatch(source)) and not os.path.exists(source):
         settings = _flatten(assignment[1], parse_yaml(assignment[2], source), source)
@@ -70,7 +72,7 @@ def _find(source: str) -> Path:
 
 
 def _flatten(key: str, value: object, place: str) -> Iterator[Setting]:
-    if isinstance(value, str) and "${" in value:
+    if any(isinstance(item, str) and "${" in item for item in (value if isinstance(value, list) else [value])):
         raise DHPError(f"{place}: {key} is {brief(value)}, and recipes do not expand ${{...}}: write the value out")
     # Bridge builds an object from a mapping that has a _target_, so that one is a single value.
     if not isinstance(value, Mapping) or not value or "_target_" in value:

@@ -118,6 +118,8 @@ _SECTION_OF_UNSUPPORTED = {  # the others are in `model`
 
 @dataclass(frozen=True)
 class Key:
+    """What a recipe's key takes, and where its value goes under Megatron-LM."""
+
     kind: Annotation
     argument: str  # in Megatron-LM's namespace
     opposite: bool = False  # the argument is true where the key is false

@@ -132,7 +132,7 @@ def test_plans_do_not_depend_on_threads_or_on_the_build(tmp_path, monkeypatch):
 
 
 def test_a_missing_compiler_is_one_clear_error(tmp_path, monkeypatch):
-    monkeypatch.setattr(library, "SOURCES", tmp_path)
+    monkeypatch.setattr(native, "SOURCES", tmp_path)
     monkeypatch.setenv("CC", str(tmp_path / "no-such-compiler"))
     with pytest.raises(DHPError, match=r"Install a C compiler.*'paper'"):
-        library.load_library()
+        native.load_library()

@@ -6,7 +6,7 @@ from megatron_dhp import DHPError
 from megatron_dhp.config.unsupported import UNSUPPORTED
 from megatron_dhp.demo.job import demo_flags
 from megatron_dhp.recipes.keys import known_keys
-from tests.recipes.test_check import MODELS, TRAP
+from tests.cli.test_check import MODELS, TRAP
 from tests.training import jobs
 
 

@@ -8,7 +8,7 @@ import tarfile
 import zipfile
 
 from megatron_dhp.recipes.files import shipped_recipes
-from tests.recipes.test_check import ROOT
+from tests.cli.test_check import ROOT
 
 
 def test_a_wheel_built_from_the_source_archive_finds_its_recipes(tmp_path):

@@ -3,13 +3,23 @@
 
 #define ROUNDS 5 /* the board's power doubles from one to the next */
 #define SAVED_ROUNDS 2 /* the last ones, whose layouts are timed exactly */
+#define FIRST_SQUARINGS 6 /* the first round's power is 2 to this */
+#define FIRST_SQUARINGS_IN_PIPELINE 4
+#define NEIGHBOURHOODS 6 /* a sample's partner is drawn from all samples, or the nearest half, quarter, ... */
+#define IDLE_RANKS_ODDS 4 /* one new group in this many looks for idle ranks, where it could also nest */
+#define MERGE_ODDS 4      /* one deal in this many gives all samples to one side */
 
-typedef enum { TRANSFER, EXCHANGE, TRADE, NEW_GROUP, RESEAT, DEAL, BORDER, SWAP_PHASES, MOVE_KINDS } MoveKind;
+/* What the parts of a move cost, in the units of Search.effort. */
+#define EFFORT_TO_PROPOSE 45.0
+#define EFFORT_TO_REPACK_SAMPLE 8.0
+#define EFFORT_TO_DEAL_SAMPLE 35.0
+
+typedef enum { TRANSFER, EXCHANGE, TRADE, NEW_GROUP, RELOCATE, DEAL, BORDER, SWAP_PHASES, MOVE_KINDS } MoveKind;
 
 /* How often each kind is tried. Without a pipeline, BORDER gets SWAP_PHASES' share too. */
 static const int MOVE_WEIGHTS[MOVE_KINDS] = {
     [TRANSFER] = 4, [EXCHANGE] = 10, [TRADE] = 3, [NEW_GROUP] = 3,
-    [RESEAT] = 2,   [DEAL] = 5,      [BORDER] = 4, [SWAP_PHASES] = 1,
+    [RELOCATE] = 2, [DEAL] = 5,      [BORDER] = 4, [SWAP_PHASES] = 1,
 };
 
 static MoveKind random_kind(Search *search) {
@@ -25,7 +35,7 @@ static int random_sample(Board *board) { return random_below(board->search, boar
 
 /* Samples are in order of size, and those of like size trade places most easily. */
 static int sample_near(Board *board, int sample) {
-    int count = board->search->sample_count, reach = 2 + (count >> random_below(board->search, 6));
+    int count = board->search->sample_count, reach = 2 + (count >> random_below(board->search, NEIGHBOURHOODS));
     int low = MAX(sample - reach, 0), high = MIN(sample + reach, count - 1);
     return low + random_below(board->search, high - low + 1);
 }
@@ -41,7 +51,7 @@ static void begin(const Board *board, Move *move, int id, int other) {
 }
 
 /* Gives a group other ranks and an empty pack. */
-static bool seat(Board *board, Group *group, int phase, int first, int degree) {
+static bool give_ranks(Board *board, Group *group, int phase, int first, int degree) {
     if (degree < 1 || first < 0 || first + degree > board->search->ranks) return false;
     *group = (Group){phase, first, degree, shape_at(board->search, first, degree), {0}, 0};
     return group->shape != NULL;
@@ -54,7 +64,7 @@ static void add(const Board *board, Group *group, int sample) {
 static void add_all(const Board *board, Group *group, int id) {
     for (int sample = board->first_sample[id]; sample != NONE; sample = board->next_sample[sample])
         add(board, group, sample);
-    board->search->effort += 8.0 * (double)board->groups[id].pack.count;
+    board->search->effort += EFFORT_TO_REPACK_SAMPLE * (double)board->groups[id].pack.count;
 }
 
 static void cross(const Board *board, Move *move, int sample, int from) {
@@ -90,31 +100,31 @@ static bool propose_trade(Board *board, Move *move) {
 }
 
 /* Picks ranks for a new group that holds at least `degree`: idle ones, or in a nested layout those of another. */
-static bool seat_anywhere(Board *board, Group *group, int degree) {
+static bool find_ranks(Board *board, Group *group, int degree) {
     Search *search = board->search;
-    if (search->flat || random_below(search, 4) == 0) {
+    if (search->flat || random_below(search, IDLE_RANKS_ODDS) == 0) {
         int phase = random_below(search, board->phase_count), first = random_below(search, search->ranks), end = first;
         const Cell *cells = cell_at(board, phase, 0);
-        if (cells[first].cover) return !search->flat && seat(board, group, phase, first, degree);
+        if (cells[first].cover) return !search->flat && give_ranks(board, group, phase, first, degree);
         while (first > 0 && !cells[first - 1].cover) first--;
         while (end < search->ranks && !cells[end].cover) end++;
         if (end - first < degree) return false;
-        return seat(board, group, phase, first, random_below(search, 2) ? degree : end - first);
+        return give_ranks(board, group, phase, first, random_below(search, 2) ? degree : end - first);
     }
     const Group *host = &board->groups[board->group_of[random_sample(board)]];
     static const enum { ON_HOST, AT_ITS_START, AT_ITS_END } places[] = {ON_HOST, ON_HOST, AT_ITS_START, AT_ITS_END};
     int place = ONE_OF(search, places);
-    if (place == ON_HOST) return host->degree >= degree && seat(board, group, host->phase, host->first, host->degree);
+    if (place == ON_HOST) return host->degree >= degree && give_ranks(board, group, host->phase, host->first, host->degree);
     degree += random_below(search, 1 + MIN(degree, search->node_size));
     int first = place == AT_ITS_START ? host->first : host->first + host->degree - degree;
-    return seat(board, group, host->phase, first, degree);
+    return give_ranks(board, group, host->phase, first, degree);
 }
 
 /* A sample leaves for a group of its own. */
 static bool propose_new_group(Board *board, Move *move) {
     int sample = random_sample(board);
     begin(board, move, board->group_of[sample], free_slot(board));
-    if (!seat_anywhere(board, &move->groups[1], board->search->samples[sample].min_degree)) return false;
+    if (!find_ranks(board, &move->groups[1], board->search->samples[sample].min_degree)) return false;
     cross(board, move, sample, 0);
     return true;
 }
@@ -126,17 +136,17 @@ static int random_step(Board *board) {
 }
 
 /* A group moves one of its ends, or goes elsewhere. */
-static bool propose_reseat(Board *board, Move *move) {
+static bool propose_relocation(Board *board, Move *move) {
     static const enum { ELSEWHERE, MOVE_START, MOVE_END } ways[] = {ELSEWHERE, ELSEWHERE, MOVE_START, MOVE_END};
     int id = board->group_of[random_sample(board)], way = ONE_OF(board->search, ways), step = random_step(board);
     const Group *old = &board->groups[id];
     Group *new = &move->groups[0];
     begin(board, move, id, NONE);
     int first = old->first - (way == MOVE_START ? step : 0);
-    bool seated = way == ELSEWHERE ? seat_anywhere(board, new, old->degree)
-                                   : seat(board, new, old->phase, first, old->degree + step);
-    if (seated) add_all(board, new, id);
-    return seated;
+    bool placed = way == ELSEWHERE ? find_ranks(board, new, old->degree)
+                                   : give_ranks(board, new, old->phase, first, old->degree + step);
+    if (placed) add_all(board, new, id);
+    return placed;
 }
 
 /* Deals the samples of both sides anew, at random but toward the given shares of their value. */
@@ -154,7 +164,7 @@ static bool deal(Board *board, Move *move, double first_share, double second_sha
         }
         move->groups[side].pack = (Pack){0};
     }
-    search->effort += 35.0 * count;
+    search->effort += EFFORT_TO_DEAL_SAMPLE * count;
     if (first_share + second_share <= 0) return false;
     double room[2] = {total * first_share / (first_share + second_share)};
     room[1] = total - room[0];
@@ -183,7 +193,7 @@ static bool propose_deal(Board *board, Move *move) {
     if (id == other) return false;
     begin(board, move, id, other);
     const Group *a = &board->groups[id], *b = &board->groups[other];
-    double kept = random_below(board->search, 4) ? seconds_available(board, b) : 0;
+    double kept = random_below(board->search, MERGE_ODDS) ? seconds_available(board, b) : 0;
     return deal(board, move, a->degree * seconds_available(board, a), b->degree * kept);
 }
 
@@ -202,9 +212,10 @@ static bool propose_border(Board *board, Move *move) {
     int border = b == a || way == REDRAW ? random_below(search, width) + (b != a) : a->degree + random_step(board);
     if (way == MERGE) border = width;
     begin(board, move, id, other);
-    if (width == 1 || border > width || !seat(board, &move->groups[0], a->phase, a->first, border)) return false;
+    if (width == 1 || border > width) return false;
+    if (!give_ranks(board, &move->groups[0], a->phase, a->first, border)) return false;
     if (border == width) return b != a && deal(board, move, 1, 0) && !move->groups[1].pack.count;
-    return seat(board, &move->groups[1], a->phase, a->first + border, width - border) &&
+    return give_ranks(board, &move->groups[1], a->phase, a->first + border, width - border) &&
            deal(board, move, border * seconds_available(board, a), (width - border) * seconds_available(board, b));
 }
 
@@ -214,7 +225,7 @@ static bool propose(Board *board, Move *move, MoveKind kind) {
     case EXCHANGE: return propose_transfer(board, move, true);
     case TRADE: return propose_trade(board, move);
     case NEW_GROUP: return propose_new_group(board, move);
-    case RESEAT: return propose_reseat(board, move);
+    case RELOCATE: return propose_relocation(board, move);
     case DEAL: return propose_deal(board, move);
     default: return propose_border(board, move);
     }
@@ -224,7 +235,7 @@ static void step(Board *board, double allowance) {
     Search *search = board->search;
     Move move;
     MoveKind kind = random_kind(search);
-    search->effort += 45;
+    search->effort += EFFORT_TO_PROPOSE;
     if (kind == SWAP_PHASES && board->passes) {
         int place = random_below(search, board->phase_count);
         try_swapping_phases(board, place, random_below(search, board->phase_count), allowance);
@@ -241,7 +252,7 @@ void anneal(Search *search, Layout *layout, double effort, double heat) {
     Board board = new_board(search, layout);
     double hottest = heat * layout->seconds / layout->group_count;
     for (int round = 0; round < ROUNDS; round++) {
-        set_power(&board, (board.passes ? 4 : 6) + round);
+        set_power(&board, (board.passes ? FIRST_SQUARINGS_IN_PIPELINE : FIRST_SQUARINGS) + round);
         double end = search->effort + effort / ROUNDS, start = search->effort;
         while (search->effort < end) {
             double left = 1 - (round + (search->effort - start) / (end - start)) / ROUNDS;

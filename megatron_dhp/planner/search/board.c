@@ -76,21 +76,28 @@ static void mark_ranks(Board *board, const Group *group, int sign) {
     for (int rank = 0; rank < group->degree; rank++) cells[rank].cover += sign;
 }
 
-static void link_group(Board *board, int id) {
-    Cell *cell = cell_at(board, board->groups[id].phase, board->groups[id].first);
-    board->next_group[id] = cell->head;
-    cell->head = id;
+/* Lists are linked both ways, so that a move takes the same time however many groups and samples a step has. */
+static void link_item(int *head, int *next, int *previous, int item) {
+    next[item] = *head;
+    previous[item] = NONE;
+    if (*head != NONE) previous[*head] = item;
+    *head = item;
 }
 
-static void unlink_item(int *link, int *next, int item) {
-    while (*link != item) link = &next[*link];
-    *link = next[item];
+static void unlink_item(int *head, int *next, int *previous, int item) {
+    *(previous[item] == NONE ? head : &next[previous[item]]) = next[item];
+    if (next[item] != NONE) previous[next[item]] = previous[item];
+}
+
+static int *list_of(Board *board, const Group *group) { return &cell_at(board, group->phase, group->first)->head; }
+
+static void link_group(Board *board, int id) {
+    link_item(list_of(board, &board->groups[id]), board->next_group, board->previous_group, id);
 }
 
 static void link_sample(Board *board, int sample, int id) {
     board->group_of[sample] = id;
-    board->next_sample[sample] = board->first_sample[id];
-    board->first_sample[id] = sample;
+    link_item(&board->first_sample[id], board->next_sample, board->previous_sample, sample);
 }
 
 /* Whether the group's ranks are free or, where groups may nest, cut across no other group. */
@@ -143,7 +150,7 @@ static void make_move(Board *board, const Move *move, int sides) {
     for (int side = 0; side < sides; side++) {
         int id = move->ids[side];
         Group *group = &board->groups[id];
-        if (group->pack.count) unlink_item(&cell_at(board, group->phase, group->first)->head, board->next_group, id);
+        if (group->pack.count) unlink_item(list_of(board, group), board->next_group, board->previous_group, id);
         *group = move->groups[side];
         if (group->pack.count)
             link_group(board, id);
@@ -152,7 +159,7 @@ static void make_move(Board *board, const Move *move, int sides) {
     }
     for (int k = 0; k < move->moved_count; k++) {
         int sample = move->moved[k], from = board->group_of[sample];
-        unlink_item(&board->first_sample[from], board->next_sample, sample);
+        unlink_item(&board->first_sample[from], board->next_sample, board->previous_sample, sample);
         link_sample(board, sample, move->ids[from == move->ids[0]]);
     }
 }
@@ -258,9 +265,11 @@ Board new_board(Search *search, const Layout *layout) {
     board.groups = NEW(arena, Group, slots);
     board.free_slots = NEW(arena, int, slots);
     board.next_group = NEW(arena, int, slots);
+    board.previous_group = NEW(arena, int, slots);
     board.first_sample = NEW(arena, int, slots);
     board.group_of = NEW(arena, int, search->sample_count);
     board.next_sample = NEW(arena, int, search->sample_count);
+    board.previous_sample = NEW(arena, int, search->sample_count);
     board.cells = NEW(arena, Cell, cells);
     board.phases = NEW(arena, Phase, phases);
     board.phase_at = NEW(arena, int, phases);

@@ -31,8 +31,8 @@ typedef struct {
     Search *search;
     Group *groups; /* an empty one is a free slot */
     int *free_slots, free_count;
-    int *next_group; /* that starts on the same cell */
-    int *group_of, *first_sample, *next_sample;
+    int *next_group, *previous_group; /* that starts on the same cell */
+    int *group_of, *first_sample, *next_sample, *previous_sample;
     Cell *cells;
     Phase *phases;
     int phase_count;

@@ -179,4 +179,10 @@ void prepare(Search *search, const int64_t *node_of, const int64_t *sizes) {
         sample->value = value_of(search, sample);
         search->total_value += sample->value;
     }
+    for (int next = search->sample_count; next > 0; next--) {
+        Sample *sample = &search->samples[next - 1];
+        bool alike = next < search->sample_count && sample[1].tokens == sample->tokens &&
+                     sample[1].charge == sample->charge;
+        sample->next_size = alike ? sample[1].next_size : next;
+    }
 }

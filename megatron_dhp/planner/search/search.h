@@ -32,6 +32,7 @@ typedef struct {
 typedef struct {
     int id;         /* its place in the caller's batch */
     int min_degree; /* the smallest group that holds it */
+    int next_size;  /* the first later sample that takes other memory or other tokens */
     int64_t tokens, vision, patches;
     int64_t charge; /* its patches' memory, in tokens */
     int64_t memory; /* tokens plus charge */
@@ -123,7 +124,8 @@ typedef struct {
     const int *members;
     int count, left;
     double *least_work; /* over members up to this one */
-    uint64_t *bits;
+    uint64_t *bits;     /* one for each place that waits */
+    uint64_t *busy;     /* one for each word of `bits` that is not 0, so that a search leaps over taken places */
 } Queue;
 
 /* arena.c */
@@ -144,6 +146,7 @@ Queue new_queue(Search *search, const int *members, int count);
 int queue_next(const Queue *queue, int place); /* the first waiting place from here on, or `count` */
 int queue_last(const Queue *queue);
 int queue_find(const Queue *queue, int place, int64_t memory, double work); /* the first that may be within both */
+int queue_next_size(const Queue *queue, int place); /* the first later place, waiting or not, of another size */
 void queue_take(Queue *queue, int place);
 void queue_return(Queue *queue, int place);
 
@@ -152,10 +155,8 @@ Layout new_layout(Search *search);
 void copy_layout(const Search *search, Layout *to, const Layout *from);
 void reach_multiple(Search *search, Layout *layout, bool shortest_first);
 int number_micro_batches(Search *search, const Layout *layout, int *batch_of, int *order);
-double step_seconds(Search *search, const Layout *layout);
-
-/* schedule.c */
 int schedule_passes(Search *search, int batches, Pass **passes);
+double step_seconds(Search *search, const Layout *layout);
 
 /* static.c */
 void try_static_layouts(Search *search, Layout *best, bool only_given_degree);

@@ -67,9 +67,10 @@ static void pack_tightly(Search *search, Layout *layout, Queue *queue, int first
     for (int phase = 0; queue->left; phase++) {
         int id = open_group(search, layout, phase, first, degree);
         for (int place = queue_next(queue, 0); place < queue->count;) {
-            if (offer(search, layout, id, queue->members[place])) queue_take(queue, place);
+            bool taken = offer(search, layout, id, queue->members[place]);
+            if (taken) queue_take(queue, place);
             int64_t memory = free_memory(search, &layout->groups[id].pack, degree) - spare;
-            place = queue_find(queue, place + 1, memory, INFINITY);
+            place = queue_find(queue, taken ? place + 1 : queue_next_size(queue, place), memory, INFINITY);
         }
     }
 }

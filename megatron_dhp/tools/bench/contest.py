@@ -11,6 +11,8 @@ CONTENDERS = (ONE_RANK, "static", "paper", "default")
 
 
 class SolverTurn(NamedTuple):
+    """One step of the bench."""
+
     solver: str
     batch: int
     round: int | None  # None for the steps that warm up

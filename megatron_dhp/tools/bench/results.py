@@ -2,37 +2,83 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
 from megatron_dhp.engine.calibration.fit import noise_of
 from megatron_dhp.planner.profile import Profile
+from megatron_dhp.planner.sizes import SampleSize
 from megatron_dhp.tools.bench.contest import CONTENDERS, ONE_RANK, SolverTurn
 
 FORMAT_VERSION = 1
 _MUCH_NOISE = 0.04
 
 
+class LoggedStep(TypedDict):
+    """What the bench reads of a line of the step log."""
+
+    began_at: float
+    seconds: float
+    predicted_seconds: float
+    schedule_seconds: float
+    plan_wait_seconds: float
+    data_wait_seconds: float
+    sizes: list[list[int]]
+    micro_batches: list[list[dict[str, list[int]]]]
+    problem: dict[str, int]
+
+
+class _FastestRuns(TypedDict):
+    tokens_per_second: dict[str, float | None]
+    estimate_error: float
+
+
+class BenchResults(TypedDict):
+    """What `--json` prints. A contender that could not run has no rounds, and None for a speed."""
+
+    tokens_per_second: dict[str, float | None]
+    plan_wait_share: float
+    estimate_error: float
+    data_wait_share: float
+    noise: float | None
+    fastest_runs: _FastestRuns
+    tokens_per_second_by_round: dict[str, list[float]]
+    static_degree: int
+    calibration: dict[str, object]
+    device: str
+    ranks: int
+    workload: dict[str, int]
+    version: int
+
+
 class Timed(NamedTuple):
+    """A step of the bench that has run."""
+
     turn: SolverTurn
-    step: dict[str, Any]  # its line of the step log
+    step: LoggedStep
     seconds: float  # until the next step began: waiting, the optimizer and logging too
 
+    @property
+    def lengths(self) -> list[int]:
+        return [SampleSize.of(size).tokens for size in self.step["sizes"]]
 
-def summarise(timed: Sequence[Timed], profile: Profile) -> dict[str, Any]:
+
+def summarise(timed: Sequence[Timed], profile: Profile) -> BenchResults:
+    """The figures of the counted steps."""
     contenders = {name: [each for each in timed if each.turn.solver == name] for name in CONTENDERS}
     default, problem = contenders["default"], contenders["default"][0].step["problem"]
     reduction = profile.cost.seconds_per_step if problem["ranks"] > 1 else 0.0
     contenders[ONE_RANK] = _as_if_alone(contenders[ONE_RANK], reduction)
     speeds = {name: _speed_of_each_round(steps) for name, steps in contenders.items()}
     predicted, measured = _predicted_and_measured([each for each in timed if each.turn.solver != ONE_RANK])
-    lengths = [size[0] for each in default if each.turn.round == 0 for size in each.step["sizes"]]
+    lengths = [tokens for each in default if each.turn.round == 0 for tokens in each.lengths]
+    seconds = sum(each.seconds for each in default)
     return {
         "tokens_per_second": {name: float(np.median(rounds)) if rounds else None for name, rounds in speeds.items()},
-        "plan_wait_share": _share(default, "plan_wait_seconds"),
+        "plan_wait_share": sum(each.step["plan_wait_seconds"] for each in default) / seconds,
         "estimate_error": _mean_error(predicted, np.median(measured, axis=0)),
-        "data_wait_share": _share(default, "data_wait_seconds"),
+        "data_wait_share": sum(each.step["data_wait_seconds"] for each in default) / seconds,
         "noise": noise_of(measured),
         "fastest_runs": {
             "tokens_per_second": {
@@ -58,9 +104,13 @@ def summarise(timed: Sequence[Timed], profile: Profile) -> dict[str, Any]:
     }
 
 
-def describe(results: dict[str, Any]) -> str:
-    speeds, work, ranks = results["tokens_per_second"], results["workload"], results["ranks"]
-    fastest = results["fastest_runs"]["tokens_per_second"]
+def describe(results: BenchResults) -> str:
+    """The figures as a table, and what they come to."""
+    work, ranks = results["workload"], results["ranks"]
+    speeds, fastest = (
+        {name: speed for name, speed in each.items() if speed}
+        for each in (results["tokens_per_second"], results["fastest_runs"]["tokens_per_second"])
+    )
     names = {"one_rank": "one rank", "static": f"static, degree {results['static_degree']}"}
     lines = [
         f"Measured on {ranks} x {results['device']}: a model of {work['layers']} layers and width {work['hidden']}, "
@@ -78,7 +128,7 @@ def describe(results: dict[str, Any]) -> str:
                 f"{fastest[name]:15,.0f}{fastest[name] / fastest['static']:11.2f}"
             )
     lines.append("")
-    if speeds["one_rank"] and ranks > 1:
+    if ONE_RANK in speeds and ranks > 1:
         typical, best = (each["default"] / each["one_rank"] / ranks for each in (speeds, fastest))
         lines.append(f"The default reaches {typical:.0%} of {ranks} x one rank, and {best:.0%} in the fastest runs.")
     lines.append(
@@ -99,7 +149,7 @@ def describe(results: dict[str, Any]) -> str:
 
 
 def _as_if_alone(steps: Sequence[Timed], reduction: float) -> list[Timed]:
-    """Less the gradient reduction with the idle ranks. Nothing, if the steps needed those ranks after all."""
+    """The steps without their gradient reduction with idle ranks; none, if they needed those ranks after all."""
     if any(group["ranks"] != [0] for each in steps for batch in each.step["micro_batches"] for group in batch):
         return []
     return [each._replace(seconds=each.seconds - min(reduction, each.seconds / 2)) for each in steps]
@@ -116,11 +166,7 @@ def _fastest(steps: Sequence[Timed]) -> list[Timed]:
 
 
 def _speed(steps: Sequence[Timed]) -> float:
-    return sum(size[0] for each in steps for size in each.step["sizes"]) / sum(each.seconds for each in steps)
-
-
-def _share(steps: Sequence[Timed], key: str) -> float:
-    return sum(each.step[key] for each in steps) / sum(each.seconds for each in steps)
+    return sum(sum(each.lengths) for each in steps) / sum(each.seconds for each in steps)
 
 
 def _predicted_and_measured(timed: Sequence[Timed]) -> tuple[np.ndarray, np.ndarray]:

@@ -5,10 +5,11 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import NormalDist
-from typing import Any
 
 from megatron_dhp.demo.clips import write_demo_data
 from megatron_dhp.demo.tiny import write_tiny_model
+from megatron_dhp.files import load_json
+from megatron_dhp.outputs import OWN_FILE, write_output
 
 # Of every 64 samples. The clips' durations are the quantiles of a log-normal distribution, from 1 to 64 seconds.
 _TEXTS, _IMAGES, _CLIPS = 6, 10, 48
@@ -17,6 +18,8 @@ _MEDIAN_SECONDS, _SIGMA = 8.0, 0.9
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
+    """The sizes of the model and the clips that suit one kind of device."""
+
     language: dict[str, int]  # keys of the checkpoint's config
     vision: dict[str, int]
     clip_sizes: tuple[tuple[int, int], ...]
@@ -25,15 +28,16 @@ class Workload:
 
     def write_model(self, folder: Path) -> Path:
         write_tiny_model(folder, tied_embeddings=True)
-        config = _read(folder / "config.json")
+        config = load_json(folder / "config.json")
         config["text_config"] |= self.language
         config["vision_config"] |= {**self.vision, "out_hidden_size": self.language["hidden_size"]}
         eighth = self.language["head_dim"] // 8
         config["text_config"]["rope_parameters"]["mrope_section"] = [2 * eighth, eighth, eighth]
-        videos = _read(folder / "video_preprocessor_config.json")
+        videos = load_json(folder / "video_preprocessor_config.json")
         videos["size"]["longest_edge"] = videos["max_frames"] * max(map(math.prod, self.clip_sizes))
         for name, document in (("config.json", config), ("video_preprocessor_config.json", videos)):
-            (folder / name).write_text(json.dumps(document, indent=2) + "\n")
+            with write_output(folder / name, OWN_FILE) as file:
+                file.write(json.dumps(document, indent=2) + "\n")
         return folder
 
     def write_data(self, folder: Path, samples: int) -> Path:
@@ -41,10 +45,6 @@ class Workload:
         seconds = [math.exp(spread.inv_cdf((number + 0.5) / _CLIPS)) for number in range(_CLIPS)]
         mix = [*[("text", 0, 0)] * _TEXTS, *[("image", 0, 0)] * _IMAGES, *(("video", s, s) for s in seconds)]
         return write_demo_data(folder, samples, mix=mix, clip_sizes=self.clip_sizes)
-
-
-def _read(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_text())
 
 
 ON_CPU = Workload(

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -26,7 +26,8 @@ _PEER_SAMPLE_TOKENS = 512
 
 
 def from_all_ranks(value: T) -> list[T]:
-    values: list[Any] = [None] * dist.get_world_size()
+    """Every rank's value, by rank."""
+    values = [value] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
 
@@ -53,6 +54,8 @@ def _judged(check: str, case: str, reference: Reference, errors: Sequence[float]
 
 
 class Checks:
+    """Each public method runs one kind of check, and yields its rows of the table."""
+
     def __init__(self, pool: RankPool, heads: speed.Heads, kernel: BlockKernel) -> None:
         self.pool, self.heads, self.kernel = pool, heads, kernel
         self.reference = Reference(parity.SAMPLE_LENGTHS, **asdict(heads))
@@ -61,13 +64,13 @@ class Checks:
         return parity.attention_errors(self.reference, parity.tiled_group(pool, shape), self.kernel.for_small_blocks())
 
     def one_device(self) -> Iterator[Finding]:
-        """Ring and all-to-all steps with no network, so that a fault here is the kernel's."""
+        """Checks ring and all-to-all steps with no network, so that a fault here is the kernel's."""
         for shape in [(1, 1), (1, 3), *([(2, 3)] if self.heads.kv_heads % 2 == 0 else [])]:
             errors = on_threads(partial(self._errors, shape), math.prod(shape), self.pool.device)
             yield _judged("one device", _named(shape), self.reference, np.max(errors, axis=0).tolist())
 
     def groups(self, most_shapes: int, *, communicate: bool = True) -> Iterator[Finding]:
-        """Real groups over the real links."""
+        """Checks attention and collectives on real groups, over the real links."""
         if self.pool.size == 1:
             yield Finding("attention", "groups of ranks", "skipped", "one rank; start several with torchrun")
             return
@@ -80,14 +83,14 @@ class Checks:
         yield Finding("collectives", f"group of {pool.size}", "FAILED" if faults else "ok", detail)
 
     def control(self) -> Iterator[Finding]:
-        """The comparison must be able to fail."""
+        """Checks that the comparison can fail, on an attention whose communication is off."""
         errors = self._errors((1, 2), cut_off_pool(1, 2, self.pool.device))
         caught = all(from_all_ranks(len(self.reference.faults(errors)) == len(errors)))
         detail = f"{'caught' if caught else 'not caught'}: out is off by {errors[0]:.0e}"
         yield Finding("control", "communication turned off", "ok" if caught else "FAILED", detail)
 
     def links(self, message_bytes: int) -> Iterator[Finding]:
-        """All ranks send at once, as in training."""
+        """Measures the links while all ranks send at once, as in training."""
         pool = self.pool
         nodes = [[rank for rank in range(pool.size) if pool.node_of[rank] == node] for node in set(pool.node_of)]
         own_node = next(node for node in nodes if pool.rank in node)
@@ -127,7 +130,7 @@ class Checks:
         for shape in dict.fromkeys([(1, 1), (1, min(2, size)), (1, size), (a2a, size // a2a)]):
             group = parity.tiled_group(pool, shape)
             full = group.size() == math.prod(shape)
-            step = self.heads.training_step(*speed.ours([tokens], group, self.kernel)) if full else int
+            step = self.heads.training_step(*speed.ours([tokens], group, self.kernel)) if full else speed.rest
             yield timed(_named(shape), math.prod(shape), max(from_all_ranks(speed.seconds_of(step, pool.device))))
         yield from self._transformer_engine(size, tokens, timed)
 
@@ -138,7 +141,7 @@ class Checks:
         if not all(from_all_ranks(self._has_transformer_engine())):
             yield Finding("speed", "the vendor's own CP", "skipped", "needs Transformer Engine, CUDA, and bf16 or fp16")
             return
-        group: Any = dist.new_group(list(range(size))) if size > 1 else None
+        group = dist.new_group(list(range(size))) if size > 1 else None
         cases = {"unsplit": 1} | ({"p2p": size} if size > 1 else {})
         if size > 1 and self.heads.kv_heads % size == 0:
             cases["a2a"] = size
@@ -154,7 +157,7 @@ class Checks:
                 problem = f"{type(error).__name__}: {error}"
             all_seconds, gaps, problems = zip(*from_all_ranks((seconds, gap, problem)), strict=True)
             if any(problems):
-                yield Finding("speed", case, "skipped", f"it could not run: {max(problems)}")
+                yield Finding("speed", case, "skipped", "it could not run", error_text=max(problems))
                 continue
             yield timed(case, ranks, max(all_seconds))
             detail = f"its results and ours differ by {max(gaps):.0e} at most"

@@ -40,6 +40,10 @@ class Heads:
         return lambda: torch.autograd.grad(attend(*leaves), leaves, dout)
 
 
+def rest() -> None:
+    """The work of a rank that takes no part in a timing."""
+
+
 def seconds_of(work: Callable[[], object], device: torch.device, repeats: int = 3) -> float:
     """The median time of `work`, after a first run that is not counted."""
     times = []
@@ -77,9 +81,8 @@ def torch_unsplit(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         # No fused kernel shares heads in fp32, and the unfused one would hold the whole score matrix.
         k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for tensor in (k, v))
     batch = [tensor.transpose(0, 1)[None] for tensor in (q, k, v)]
-    return scaled_dot_product_attention(batch[0], batch[1], batch[2], is_causal=True, enable_gqa=True)[0].transpose(
-        0, 1
-    )
+    out = scaled_dot_product_attention(batch[0], batch[1], batch[2], is_causal=True, enable_gqa=True)
+    return out[0].transpose(0, 1)
 
 
 def transformer_engine(heads: Heads, group: dist.ProcessGroup | None, comm_type: str = "p2p") -> Attend:

@@ -63,6 +63,7 @@ def test_the_rules_see_a_recipes_heads(capsys):
         ("dhp: {enabled: true}\nddp:\n  use_megatron_fsdp: true\n", r"cannot be used with --dhp.*:3\)"),
         ("dhp: {enabled: true}\nmodel: {num_moe_experts: 2, moe_token_dispatcher_type: flex}", r"use alltoall.*:2\)"),
         ("checkpoint:\n  save: ${oc.env:HOME}\n", r":2: .*do not expand"),
+        ("dataset:\n  data_path: ['${DATA}/a']\n", r":2: .*do not expand"),
         ("model: &m\n  inner: *m\n", r"contains itself"),
         (
             "dhp:\n  static_degree: 2\n",

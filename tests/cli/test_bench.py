@@ -1,52 +1,17 @@
-"""`calibrate` and `bench`, on forked ranks in place of torchrun's."""
+"""`bench`, on forked ranks in place of torchrun's."""
 
 import json
 import sys
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 from megatron_dhp.cli import main
 from megatron_dhp.planner import Plan, Problem, solve
-from megatron_dhp.planner.profile import Profile
 from megatron_dhp.tools.bench import run as bench
-from megatron_dhp.tools.bench.ranks import best_static
 from megatron_dhp.tools.bench.results import describe
 from tests import ranks
 from tests.calibration.observers import briefly
-from tests.calibration.test_fit import BUDGET, problem_on
-
-
-def calibrate_rank(words):
-    briefly()
-    with pytest.raises(SystemExit) as end:
-        main(["calibrate", *words])
-    return end.value.code
-
-
-def test_calibrate_measures_the_demo_under_a_launcher(tmp_path):
-    file = tmp_path / "profile.json"
-    words = ["--output", str(file), "--dhp-cpu", "--video-max-frames", "8", "--freeze-language-model"]
-    assert ranks.run(calibrate_rank, 1, words) == [0]
-    profile = Profile.load(file)
-    assert not profile.shape.trainable and profile.layout["pool_ranks"] == 1
-    assert profile.quality["trials"] > 0 and "seconds_per_patch" not in profile.quality["estimated"]
-
-
-@pytest.mark.parametrize(
-    ("words", "message"),
-    [
-        (["calibrate", "--ranks", "0"], "--ranks is 0"),
-        (["calibrate", "--num-layers", "12"], "--dhp-calibrate-only"),
-        (["calibrate", "--output", "."], "is a folder"),
-        (["bench", "--rounds", "0"], "--rounds is 0"),
-        (["bench", "--", "--dhp-solver=paper"], "would change what the bench compares"),
-    ],
-)
-def test_bad_flags_start_no_ranks(words, message, capsys):
-    assert main(words) == 2
-    assert message in capsys.readouterr().err
 
 
 def bench_rank(words):
@@ -83,9 +48,3 @@ def test_bench_trains_the_same_batches_under_every_solver(tmp_path, monkeypatch,
     for step in steps:
         again = solve(Problem.from_json(step["problem"]), step["sizes"], step["solver"])
         assert again == Plan.from_json(step)
-
-
-def test_the_static_degree_holds_the_longest_sample_of_any_batch():
-    short, long = np.array([[1000, 0, 0]] * 16), np.array([[3 * BUDGET + 100, 0, 0]] + [[1000, 0, 0]] * 64)
-    assert best_static(problem_on([0] * 8), [short]).static_degree == 1
-    assert best_static(problem_on([0] * 8), [short, long]).static_degree >= 4

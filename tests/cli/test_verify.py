@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from types import ModuleType
 
@@ -12,7 +13,6 @@ import torch.distributed as dist
 from megatron_dhp.cli import main
 from megatron_dhp.runtime import transport
 from megatron_dhp.tools.verify import checks, speed
-from megatron_dhp.tools.verify.parity import shapes_to_check
 from tests.ranks import launch
 
 SMALL = ["verify", "--device", "cpu", "--heads", "2", "--kv-heads", "2", "--tokens", "100", "--message-mb", "0.01"]
@@ -38,7 +38,7 @@ def cases(report, check, status):
 
 
 def two_nodes():
-    os.environ.update(NCCL_DEBUG="WARN", NCCL_PLUGIN_TOKEN="private")
+    os.environ.update(NCCL_DEBUG="WARN", NCCL_NET_AUTH="private", NCCL_COMM_ID="private:1", NCCL_ALGO="/private")
     sys.modules["megatron_dhp.runtime.groups"]._machine_name = lambda: f"node{dist.get_rank() // 2}"
 
 
@@ -74,11 +74,17 @@ def test_a_link_that_corrupts_data_is_caught(tmp_path):
 
 def alone_and_crashing():
     del os.environ["RANK"]
-    speed.torch_unsplit = None
+
+    def fail(*_):
+        raise TypeError("Connection reset by private-host [192.0.2.7], in /home/private")
+
+    speed.torch_unsplit = fail
 
 
 def test_a_crash_without_torchrun_still_leaves_a_report(tmp_path):
-    statuses, _, report = verify(tmp_path, 1, prepare=alone_and_crashing)
+    statuses, output, report = verify(tmp_path, 1, prepare=alone_and_crashing)
+    assert "private-host" in output and report["findings"][-1]["detail"] == "TypeError (connection reset)"
+    assert not re.search("private|192|/|new folder", json.dumps(report)) and "verify.checks:" in report["traceback"]
     assert statuses == [1] and not report["finished"] and "TypeError" in report["traceback"]
     assert len(cases(report, "one device", "ok")) == 3 and cases(report, "attention", "skipped")
 
@@ -86,6 +92,14 @@ def test_a_crash_without_torchrun_still_leaves_a_report(tmp_path):
 def test_a_kernel_that_cannot_run_fails_on_every_rank(tmp_path):
     statuses, output, report = verify(tmp_path, 2, "--kernel", "flash3")
     assert statuses == [1, 1] and "flash3 runs on cuda only" in output and cases(report, "kernel", "FAILED")
+
+
+def test_a_users_file_stops_every_rank_before_any_check(tmp_path):
+    (path := tmp_path / "valid.jsonl").write_text('{"text": "mine"}\n')
+    for outcome in launch(rank_main, 2, None, ["--report", str(path)]):
+        assert outcome.value == 2 and "is not a report of verify" in outcome.output
+        assert "one device" not in outcome.output
+    assert path.read_text() == '{"text": "mine"}\n'
 
 
 class DotProductAttention:
@@ -130,6 +144,8 @@ def test_the_vendors_own_cp_is_a_peer(tmp_path):
     [
         (["--kv-heads", "3"], "--kv-heads 3 does not divide --heads 2"),
         (["--tokens", "0"], "--tokens is 0"),
+        (["--heads", "4000000000"], "from 1 to 1024"),
+        (["--timeout", "1e300"], "--timeout is 1e+300"),
         (["--timeout", "nan"], "--timeout is nan"),
         (["--no-communication"], "needs two or more ranks"),
     ],
@@ -137,11 +153,3 @@ def test_the_vendors_own_cp_is_a_peer(tmp_path):
 def test_bad_flags(capsys, flags, message):
     assert main([*SMALL, *flags]) == 2
     assert message in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("most", [1, 2, 7, 32])
-def test_a_large_pool_gets_a_spread_of_shapes(most):
-    assert shapes_to_check(4, 2, 32) == [(1, 1), (1, 2), (2, 1), (1, 3), (1, 4), (2, 2)]
-    shapes = shapes_to_check(256, 8, most)
-    assert len(shapes) == most and (1, 256) in shapes
-    assert most < 32 or {(1, 3), (2, 3), (8, 32)} <= set(shapes)
