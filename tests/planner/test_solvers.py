@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from megatron_dhp import DHPError
-from megatron_dhp.planner import SOLVERS, SampleSize, bound_seconds, library, native, solve, step_seconds
+from megatron_dhp.planner import SOLVERS, Problem, SampleSize, bound_seconds, library, native, solve, step_seconds
 from megatron_dhp.planner.paper import Split, solve_paper
 from megatron_dhp.planner.sizes import SizeTable
 from tests.planner import oracle
@@ -136,3 +136,20 @@ def test_a_missing_compiler_is_one_clear_error(tmp_path, monkeypatch):
     monkeypatch.setenv("CC", str(tmp_path / "no-such-compiler"))
     with pytest.raises(DHPError, match=r"Install a C compiler.*'paper'"):
         native.load_library()
+
+
+def test_the_papers_solver_visits_each_sample_a_few_times_however_large_the_step(monkeypatch):
+    visits, load = [], Problem.load
+    monkeypatch.setattr(Problem, "load", lambda *arguments: visits.append(1) or load(*arguments))
+    for sizes in (long_tail(2000, 8192), [SampleSize(4097)] * 2000):
+        visits.clear()
+        assert len(solve_paper(problem_of(4), SizeTable.checked(sizes), [Split()]).micro_batches) > 100
+        assert len(visits) < 5 * len(sizes)
+
+
+def test_the_papers_solver_shares_out_thousands_of_spare_ranks_and_states_its_limit():
+    free_links = dataclasses.replace(COST, seconds_per_hop=0, ring_bytes_per_token=0)
+    (group,) = solve(problem_of(16384, cost=free_links), [SampleSize(2**24)], "paper").groups()
+    assert group.degree == 16384
+    with pytest.raises(DHPError, match="over the limit of 16,384"):
+        solve(problem_of(16385), [SampleSize(5)], "paper")

@@ -17,7 +17,7 @@ from tests.planner.cases import COST, problem_of, random_case
 def test_planning_loads_no_torch():
     code = (
         "import sys, megatron_dhp.cli.plan, megatron_dhp.cli.simulate, megatron_dhp.cli.report;"
-        "sys.exit('torch' in sys.modules)"
+        "sys.exit(bool({'torch', 'scipy', 'matplotlib'} & sys.modules.keys()))"
     )
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
 
@@ -44,7 +44,7 @@ def test_digest_tells_plans_apart():
         ([[]], "at least one group"),
         ([[{"ranks": [0], "samples": []}]], "samples are"),
         ([[{"ranks": [0, 0], "samples": [0]}]], "ranks are"),
-        ([[{"ranks": [0.5], "samples": [0]}]], "ranks are"),
+        ([[{"ranks": [0.5], "samples": [0]}]], r"ranks\[0\] is 0.5"),
         ([[{"ranks": [0, 1, 2], "samples": [0], "a2a": 2}]], "use a divisor"),
         ([[{"ranks": [0, 1], "samples": [0]}, {"ranks": [1], "samples": [1]}]], "rank 1 is in two groups"),
         ([[{"ranks": [0], "samples": [0]}], [{"ranks": [0], "samples": [0]}]], "sample 0 is in two groups"),
@@ -84,7 +84,7 @@ def test_plans_are_checked_against_the_problem(group, message):
         ({"version": 2}, "upgrade"),
         ({"rank": 4}, "unknown key 'rank'"),
         ({"cost": {**COST.to_json(), "seconds_per_hop": float("nan")}}, "cost.seconds_per_hop is nan"),
-        ({"cost": {**COST.to_json(), "bytes_per_second_within_node": 0}}, "above 0"),
+        ({"cost": {**COST.to_json(), "bytes_per_second_within_node": 0}}, "from 1e-30"),
     ],
 )
 def test_bad_problems_name_the_value(change, message):
