@@ -105,7 +105,9 @@ def families() -> Mapping[str, Family]:
     for path in (*_BUILT_IN, *(point.value for point in entry_points(group=ENTRY_POINT_GROUP))):
         family = load(path)
         if not isinstance(family, Family):
-            raise DHPError(f"the entry point {path} is a {type(family).__name__}: name a megatron_dhp.registry.Family")
+            raise DHPError(
+                f"the entry point {path} is of type {type(family).__name__}: name a megatron_dhp.registry.Family"
+            )
         for model_type in family.model_types:
             if found.setdefault(model_type, family) is not family:
                 raise DHPError(

@@ -7,6 +7,7 @@ neither, and a tensor that our decoder would leave out is noticed.
 from __future__ import annotations
 
 import copy
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,7 +21,7 @@ from torch import Tensor
 from megatron_dhp import registry
 from megatron_dhp.errors import DHPError
 from megatron_dhp.files import FilePath
-from megatron_dhp.hf_checkpoint import Checkpoint, open_checkpoint
+from megatron_dhp.hf_checkpoint import Checkpoint, ConfigSection, open_checkpoint
 from megatron_dhp.models.tower import VisionTower
 
 if TYPE_CHECKING:
@@ -46,12 +47,17 @@ class ModelDescription:
         family = registry.family_of(checkpoint)
         try:
             place = checkpoint.folder if checkpoint.on_hub else Path(source).expanduser()
-            return cls(checkpoint, family, AutoConfig.from_pretrained(place, trust_remote_code=False))
+            config = AutoConfig.from_pretrained(place, trust_remote_code=False)
         except Exception as error:  # its checks of a config raise classes of several libraries
             raise DHPError(
                 f"transformers cannot read {checkpoint.config.source} ({error!s:.300}): correct it, or upgrade "
                 "transformers."
             ) from error
+        # What the file leaves to transformers' defaults, such as a sliding window, must pass as well.
+        in_full = json.loads(config.to_json_string(use_diff=False))
+        source = f"{checkpoint.config.source}, with transformers' defaults,"
+        registry.family_of(replace(checkpoint, config=ConfigSection(in_full, source)))
+        return cls(checkpoint, family, config)
 
     @property
     def text(self) -> PreTrainedConfig:

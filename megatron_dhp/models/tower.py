@@ -53,6 +53,10 @@ class VisionTower(nn.Module):
         """The modules that --freeze-projector freezes. --freeze-encoder freezes all others."""
         raise NotImplementedError
 
+    def unused(self) -> Sequence[nn.Module]:
+        """The modules that `forward` leaves out. They are kept for `export`, and never trained."""
+        return ()
+
     def forward(self, pixels: Sequence[Pixels]) -> Tensor:
         """The features [tokens, 1 + deepstack levels, hidden] of these frames, in their order."""
         raise NotImplementedError
@@ -95,7 +99,7 @@ class VisionTower(nn.Module):
 
     @property
     def head_dim(self) -> int:
-        return self.dimensions.hidden // self.hf_config.vision_config.num_attention_heads
+        return self.hf_config.vision_config.hidden_size // self.hf_config.vision_config.num_attention_heads
 
     @property
     def dtype(self) -> torch.dtype:
@@ -109,6 +113,8 @@ class VisionTower(nn.Module):
         self.requires_grad_(not tuning.freeze_encoder)
         for module in self.projector():
             module.requires_grad_(not tuning.freeze_projector)
+        for module in self.unused():
+            module.requires_grad_(False)
         if tuning.recompute_encoder and not tuning.freeze_encoder:
             for block in self.blocks():
                 block.forward = _recomputed(block.forward)  # type: ignore[method-assign]

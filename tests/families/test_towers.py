@@ -2,7 +2,6 @@
 
 import copy
 import json
-from dataclasses import replace
 
 import pytest
 import torch
@@ -32,9 +31,8 @@ def cpu_kernel():
 def tower_of(folder, **vision):
     description = ModelDescription.load(folder)
     description.config.vision_config.update(vision)
-    encoder = replace(description.encoder, hidden=description.config.vision_config.hidden_size)
     torch.manual_seed(0)
-    return description.tower(description.config, encoder, load_processor(folder).normalize)
+    return description.tower(description.config, description.encoder, load_processor(folder).normalize)
 
 
 def noise_for(tower):

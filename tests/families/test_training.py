@@ -79,6 +79,7 @@ def test_training_matches_transformers_and_exports(case, manifest, text_manifest
     run = train(count, flags, reference.spy)
     assert len(run.steps) == STEPS
     assert_same_training(run.steps, reference.steps)
+    assert all(run.values), "a rank compared no gradient"
     errors = sorted(((error, name) for by_name in run.values for name, error in by_name.items()), reverse=True)
     assert errors[0][0] < 1e-4, errors[:5]
     assert run.shapes() == {(2, 1) if "--dhp-a2a-size" in extra else (1, 3) if extra is RING_OF_3 else (1, 1)}

@@ -42,7 +42,7 @@ class Qwen3VLTower(VisionTower):
 
     @property
     def head_dim(self) -> int:
-        return self.dimensions.hidden // self.hf_config.vision_config.num_heads
+        return self.hf_config.vision_config.hidden_size // self.hf_config.vision_config.num_heads
 
     def blocks(self) -> Sequence[nn.Module]:
         return self.visual.blocks
@@ -74,10 +74,8 @@ class Qwen3VLTower(VisionTower):
     @classmethod
     def rotary_axes(cls, config: Qwen3VLConfig, pairs: int) -> np.ndarray:
         """Time, height and width take turns, and time has the pairs that are left."""
-        axes, sections = (
-            np.zeros(pairs, np.int64),
-            config.text_config.rope_parameters.get("mrope_section", (24, 20, 20)),
-        )
+        axes = np.zeros(pairs, np.int64)
+        sections = config.text_config.rope_parameters.get("mrope_section", (24, 20, 20))
         for axis in (1, 2):
             axes[axis : 3 * sections[axis] : 3] = axis
         return axes

@@ -25,11 +25,8 @@ class SmolVLMTower(VisionTower):
 
     def forward(self, pixels: Sequence[Pixels]) -> Tensor:
         # Part by part, since the whole encoder would read its mask back from the device to learn that it is full.
-        tiles, vision, side = (
-            self.pixel_values(pixels),
-            self.vision_model,
-            self.dimensions.tile // self.dimensions.patch,
-        )
+        tiles, vision = self.pixel_values(pixels), self.vision_model
+        side = self.dimensions.tile // self.dimensions.patch
         every_patch = torch.ones(len(tiles), side, side, dtype=torch.bool, device=tiles.device)
         patches = vision.encoder(vision.embeddings(tiles, every_patch)).last_hidden_state
         return self.connector(vision.post_layernorm(patches)).flatten(0, 1).unsqueeze(1)
