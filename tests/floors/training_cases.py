@@ -15,6 +15,8 @@ def test_three_ranks_match_transformers(model_type, checkpoint, manifest, oracle
     if registry.families()[model_type].tower is None:
         data = tmp_path / "text.jsonl"
         data.write_text("".join(line for line in manifest.read_text().splitlines(True) if "media/" not in line))
-    run = train(3, flags_for(model, data, tmp_path / "log", steps=2))
-    assert len(run.steps) == 2 and max(len(group["ranks"]) for group in run.groups()) > 1
+    recipe = tmp_path / "recipe.yaml"  # Megatron parses the flags again without ours, which this must survive
+    recipe.write_text("vlm: {bad_samples: skip}\ndhp: {solver: static, static_degree: 3}")
+    run = train(3, flags_for(model, data, tmp_path / "log", "--dhp-config", recipe, steps=2))
+    assert len(run.steps) == 2 and run.shapes() == {(1, 3)}
     assert_same_training(run.steps, oracle(model, data, steps=2).steps)

@@ -1,4 +1,4 @@
-"""The commands that wrote the stored files. The tests give today's code the same ones, so all are public."""
+"""The commands under which release 0.1.0 wrote the stored files. The tests give today's code the same ones."""
 
 import contextlib
 import hashlib

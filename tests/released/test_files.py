@@ -1,4 +1,7 @@
-"""What release 0.1.0 stored opens whole. `write.py` made the files, and recorded what that release got from them."""
+"""What release 0.1.0 (commit 47e8978) stored opens whole. `expected.json` has what that release got from the files.
+
+They are never written again: a new format gets new files beside them.
+"""
 
 import dataclasses
 import importlib

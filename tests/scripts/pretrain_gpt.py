@@ -21,7 +21,7 @@ from megatron.training.utils import is_first_or_last_pipeline_stage
 
 NEW = hasattr(utils, "get_batch_on_this_tp_rank")
 if NEW:
-    from megatron.core.utils import flatten_batch_for_packed_sequences, get_batch_on_this_tp_rank
+    from megatron.core.utils import get_batch_on_this_tp_rank
 else:
     from megatron.training.utils import get_batch_on_this_tp_rank
 
@@ -129,7 +129,7 @@ def get_batch(data_iterator, vp_stage):
         is_pipeline_first_stage=mpu.is_pipeline_first_stage(),
         is_pipeline_last_stage=mpu.is_pipeline_last_stage(),
     )
-    batch = flatten_batch_for_packed_sequences(batch)
+    batch = utils.flatten_batch_for_packed_sequences(batch)
     return get_batch_on_this_cp_rank(batch, dynamic_cp=False, cp_group=mpu.get_context_parallel_group())
 
 
