@@ -216,7 +216,8 @@ class _Loader(yaml.SafeLoader):
         if isinstance(node, yaml.ScalarNode):
             return _Extent(1, len(node.value), 0)
         members = chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
-        values, characters, depths = zip(*[self._extents[member] for member in members] or [(1, 0, 0)], strict=True)
+        extents = [self._extents[member] for member in members] or [_Extent(1, 0, 0)]
+        values, characters, depths = zip(*extents, strict=True)
         return _Extent(sum(values), sum(characters), 1 + max(depths))
 
     def construct_located_mapping(self, node: yaml.MappingNode) -> Iterator[LocatedDict]:

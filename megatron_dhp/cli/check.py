@@ -9,7 +9,7 @@ from pathlib import Path
 from megatron_dhp import registry
 from megatron_dhp.config.dhp import DHPConfig, add_dhp_arguments
 from megatron_dhp.config.refusals import Refusal, Spelling, flag
-from megatron_dhp.config.rules import validate
+from megatron_dhp.config.rules import freezing_refusals, idle_planner_settings, validate
 from megatron_dhp.config.unsupported import UNSUPPORTED, UNSUPPORTED_CHOICES, UNSUPPORTED_IN_SCRIPTS
 from megatron_dhp.data.settings import DataSettings, add_data_arguments
 from megatron_dhp.errors import DHPError
@@ -24,8 +24,8 @@ def main(argv: Sequence[str]) -> int:
     _refuse_misspelt(parser, others)
     supplied = apply_recipes(args, parser, argv, whole_parser=False)
     checkpoint = _find_checkpoint(args.hf_model) if args.hf_model else None
+    has_encoder = checkpoint is None or registry.family_of(checkpoint).encoder is not None
     if checkpoint:
-        registry.family_of(checkpoint)
         _take_dimensions(args, checkpoint)
     if args.group_query_attention and args.num_query_groups is None:
         args.num_query_groups = 1  # Megatron's default
@@ -34,8 +34,10 @@ def main(argv: Sequence[str]) -> int:
     dhp = DHPConfig.from_arguments(args)
     DataSettings.from_arguments(args)
     if args.hf_model and "--hf-model" not in supplied:  # only pretrain_vlm.py has the flag, and it always plans
+        Spelling.of_arguments(args).refuse(idle_planner_settings(dhp))
         dhp = dataclasses.replace(dhp, enabled=True)
     validate(args, dhp, world_size=args.world_size)
+    Spelling.of_arguments(args).refuse(freezing_refusals(args, has_encoder=has_encoder))
     print(f"ok: these flags meet every rule{' of --dhp' if dhp.enabled else ''}")
     if dhp.enabled and args.attention_dropout is None and not args.hf_model:
         print("note: Megatron's own scripts default to --attention-dropout 0.1, which --dhp refuses; give them 0")
@@ -82,6 +84,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--world-size", type=int, metavar="N", help="the number of ranks of the job")
     parser.add_argument("--hf-model", metavar="NAME_OR_DIR", help="the checkpoint that pretrain_vlm.py starts from")
+    for part in ("encoder", "projector", "language-model"):
+        parser.add_argument(f"--freeze-{part}", action="store_true", help="as in pretrain_vlm.py")
     add_data_arguments(add_recipe_argument(add_dhp_arguments(parser)))
     megatron = parser.add_argument_group("Megatron's flags that bear on a rule")
     for name in (
@@ -97,9 +101,10 @@ def _parser() -> argparse.ArgumentParser:
         "micro-batch-size",
     ):
         megatron.add_argument(f"--{name}", type=int, metavar="N")
-    for name in ("group-query-attention", "sft", "use-varlen-dataset"):
+    for name in ("group-query-attention", "sft", "use-varlen-dataset", "no-save-optim"):
         megatron.add_argument(f"--{name}", action="store_true")
     megatron.add_argument("--moe-aux-loss-coeff", nargs="+", type=float, metavar="WEIGHT")
+    megatron.add_argument("--save", metavar="DIR")
     megatron.add_argument("--cp-comm-type", nargs="+", metavar="TYPE")
     megatron.add_argument("--hierarchical-context-parallel-sizes", nargs="+", type=int, metavar="N")
     megatron.add_argument("--transformer-impl", default="transformer_engine", metavar="NAME")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from megatron_dhp.config.values import Count, convert
 from megatron_dhp.demo.job import demo_flags
+from megatron_dhp.engine.step_log import STEP_LOG
 from megatron_dhp.files import parse_json, read_lines
 from megatron_dhp.local_ranks import RANKS_LOG, LocalRanks, train_locally
 from megatron_dhp.outputs import check_output
@@ -32,10 +33,11 @@ def main(argv: Sequence[str]) -> int:
     convert(Count | None, args.steps, "--steps")
     log = args.output / "train.log"
     check_output(log, RANKS_LOG)
+    check_output(step_log := args.output / "steps.jsonl", STEP_LOG)
     flags = demo_flags(args.output, args.ranks, args.steps, args.data, extra)
     print(f"starting {args.ranks} rank(s); Megatron's whole output goes to {log}", flush=True)
     train_locally(flags, args.ranks, log, show=lambda line: _WORTH_SHOWING.search(line) is not None)
-    if str(step_log := args.output / "steps.jsonl") in flags:  # or else it is an earlier run's
+    if str(step_log) in flags:  # or else it is an earlier run's
         _summarise(step_log)
     return 0
 

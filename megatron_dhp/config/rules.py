@@ -49,6 +49,31 @@ def broken_rules(settings: object, dhp: DHPConfig, world_size: int | None) -> It
         yield from _transformer_engine(settings)
 
 
+def freezing_refusals(settings: object, *, has_encoder: bool) -> Iterator[Refusal]:
+    """The rules of pretrain_vlm.py on what it may freeze."""
+    frozen = "freeze_language_model"
+    if not getattr(settings, frozen, False):
+        return
+    keeps_optimizer = getattr(settings, "save", None) and not getattr(settings, "no_save_optim", False)
+    if not has_encoder:
+        yield Refusal(frozen, True, "which leaves nothing of the text model in {hf_model} to train")
+    elif getattr(settings, "freeze_encoder", False) and getattr(settings, "freeze_projector", False):
+        reason = "so with {freeze_encoder} and {freeze_projector} the model's parts are all frozen"
+        yield Refusal(frozen, True, reason, "drop one of them")
+    elif keeps_optimizer and _size(settings, "pipeline_model_parallel_size") > 1:
+        reason = "which leaves the later pipeline stages without an optimizer, and Megatron cannot checkpoint that"
+        yield Refusal(frozen, True, reason, "add {no_save_optim} {no_load_optim}, or use TP in place of PP")
+
+
+def idle_planner_settings(dhp: DHPConfig) -> Iterator[Refusal]:
+    """Settings that pretrain_vlm.py would replace with those of static CP."""
+    reason = "which chooses how DHP plans, but {dhp} is not given"
+    if not dhp.enabled and dhp.solver != "default":
+        yield Refusal("dhp_solver", dhp.solver, reason, "add it")
+    if not dhp.enabled and dhp.a2a_size is not None:
+        yield Refusal("dhp_a2a_size", dhp.a2a_size, reason, "add it")
+
+
 def missing_hierarchy(settings: object) -> Iterator[Refusal]:
     if HIERARCHICAL in comm_types(settings) and not _hierarchy(settings):
         yield Refusal(

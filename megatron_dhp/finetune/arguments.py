@@ -5,7 +5,14 @@ import importlib.util
 import math
 
 from megatron_dhp.config.dhp import DHPConfig
-from megatron_dhp.config.rules import static_a2a_size, transformer_engine_version, validate
+from megatron_dhp.config.refusals import Spelling
+from megatron_dhp.config.rules import (
+    freezing_refusals,
+    idle_planner_settings,
+    static_a2a_size,
+    transformer_engine_version,
+    validate,
+)
 from megatron_dhp.data.settings import add_data_arguments
 from megatron_dhp.errors import DHPError
 from megatron_dhp.models.description import ModelDescription
@@ -58,16 +65,7 @@ def add_vlm_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParse
 
 
 def tuning_of(args: argparse.Namespace, description: ModelDescription) -> Tuning:
-    if args.freeze_language_model and description.encoder is None:
-        raise DHPError(f"--freeze-language-model leaves nothing of the text model {args.hf_model} to train: drop it.")
-    if args.freeze_encoder and args.freeze_projector and args.freeze_language_model:
-        raise DHPError("the encoder, the projector and the language model are all frozen: drop a --freeze flag.")
-    keeps_optimizer = args.save and not args.no_save_optim
-    if args.freeze_language_model and args.pipeline_model_parallel_size > 1 and keeps_optimizer:
-        raise DHPError(
-            "--freeze-language-model leaves the later pipeline stages without an optimizer, which Megatron cannot "
-            "checkpoint: add --no-save-optim --no-load-optim, or use TP in place of PP."
-        )
+    Spelling.of_arguments(args).refuse(freezing_refusals(args, has_encoder=description.encoder is not None))
     return Tuning(
         freeze_encoder=args.freeze_encoder,
         freeze_projector=args.freeze_projector,
@@ -128,9 +126,8 @@ def set_parallel_arguments(args: argparse.Namespace) -> int:
     # The model always runs on DHP's attention, so the rules of --dhp hold and Transformer Engine's do not.
     args.dhp = True
     validate(args, DHPConfig.from_arguments(args), world_size=args.world_size)
+    Spelling.of_arguments(args).refuse(idle_planner_settings(given))
     if not given.enabled:
-        if given.solver != "default" or given.a2a_size is not None:
-            raise DHPError("--dhp-solver and --dhp-a2a-size choose how DHP plans, but --dhp is not given: add it.")
         args.dhp_solver, args.dhp_static_degree = "static", args.context_parallel_size
         args.dhp_a2a_size = static_a2a_size(args) or 1
     elif not args.hierarchical_context_parallel_sizes and "a2a" not in args.cp_comm_type:

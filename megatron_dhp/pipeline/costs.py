@@ -86,7 +86,7 @@ class SiteCosts:
 
 
 class MemoryExcess(SiteCosts):
-    """A stage costs the bytes by which it overflows a GPU, so that the search finds the nearest miss."""
+    """Costs with which the search finds the nearest miss: the bytes by which a stage overflows a GPU."""
 
     def __init__(self, job: PipelineJob, site: Site) -> None:
         super().__init__(job, site)

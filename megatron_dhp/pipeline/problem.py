@@ -89,5 +89,7 @@ class PipelineJob:
 
 @dataclass(frozen=True, kw_only=True)
 class PipelineProblem:
+    """A job, with every site of its chain."""
+
     job: PipelineJob
     sites: tuple[Site, ...]

@@ -27,6 +27,8 @@ class Cut(NamedTuple):
 
 
 class Span(NamedTuple):
+    """A stage: the layers from `start` to `stop - 1`, on this many slots."""
+
     start: int
     stop: int
     slots: int

@@ -113,13 +113,14 @@ def budget_for_longest(problem: Problem, sizes: Sequence[Sequence[int]]) -> Toke
 
 
 def _shared_nodes(pools: Sequence[Sequence[Hashable]]) -> tuple[int, ...]:
-    """All pools follow one plan, so two ranks count as neighbours only if they share a node in every pool."""
+    """Numbers the ranks' nodes. All pools follow one plan, so neighbours must share a node in every pool."""
     numbers: dict[tuple[Hashable, ...], int] = {}
     return tuple(numbers.setdefault(nodes, len(numbers)) for nodes in zip(*pools, strict=True))
 
 
 def _measured_cost(profile: Profile, estimate: CostModel, budget: TokenBudget) -> CostModel:
-    """A frame's size is the data's. A budget that was not measured keeps its meaning, as samples were chosen by it."""
+    """The profile's costs, with this data's frame size."""
+    # A budget that was not measured keeps its charge for patches, as samples were chosen by it.
     charged_by = profile.cost if budget.origin is BudgetOrigin.MEASURED else estimate
     return replace(
         profile.cost, patches_per_frame=estimate.patches_per_frame, tokens_per_patch=charged_by.tokens_per_patch

@@ -14,7 +14,7 @@ FLAGS = ["-std=c11", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fvisibilit
 
 
 def library_name() -> str:
-    """It has a digest of the sources in it, so that a library is never run against other sources than its own."""
+    """The compiled file's name. It holds a digest of the sources, so that a stale library is never loaded."""
     digest = hashlib.sha256(" ".join(FLAGS).encode())
     for path in sorted(SOURCES.glob("*.[ch]")):
         digest.update(path.read_bytes())
@@ -22,7 +22,7 @@ def library_name() -> str:
 
 
 def build_library(folder: Path) -> Path:
-    """Ranks may do this at the same time: each builds under a name of its own, and renames the result."""
+    """Compiles the search into `folder`. Ranks may do so at once: each builds apart, and renames the result."""
     target = folder / library_name()
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:

@@ -103,7 +103,7 @@ def round_up(value: _Count, multiple: int | _Count) -> _Count:
 
 
 def padded_tokens(tokens: _Count, degree: int) -> _Count:
-    """Each rank of a group holds two equal chunks of a sample, so that causal attention is balanced."""
+    """A sample's length in a group, whose ranks hold two equal chunks each so that causal attention is balanced."""
     return tokens if degree == 1 else round_up(tokens, 2 * degree)
 
 

@@ -66,11 +66,11 @@ class Plan:
         return [group for groups in self.micro_batches for group in groups]
 
     def group_of(self, rank: int, micro_batch: int) -> Group | None:
-        """None where the rank is idle."""
+        """The rank's group in this micro-batch; None where it is idle."""
         return next((group for group in self.micro_batches[micro_batch] if rank in group.ranks), None)
 
     def digest(self) -> str:
-        """Equal on two ranks only if their plans are equal."""
+        """A short hash, by which ranks compare their plans."""
         return hashlib.sha256(json.dumps(self.to_json()).encode()).hexdigest()[:16]
 
     def to_json(self) -> list[list[dict[str, object]]]:

@@ -9,7 +9,7 @@ from typing import Annotated
 import numpy as np
 from typing_extensions import Self
 
-from megatron_dhp.config.values import Between, Count, Switch, Whole, brief, check_fields, convert
+from megatron_dhp.config.values import Between, Count, Switch, Whole, check_fields, convert
 from megatron_dhp.errors import DHPError
 from megatron_dhp.planner.cost import CostModel
 from megatron_dhp.planner.memory import rank_load, sample_loads
@@ -18,6 +18,8 @@ from megatron_dhp.planner.sizes import SizeTable
 FORMAT_VERSION = 1
 # The limits lie well above any cluster, and keep the planner's own time and memory in bounds.
 MOST_RANKS, _MOST_RANKS_IN_A_NODE, _MOST_CHUNKS = 65536, 1024, 1024
+_MOST_DEVICES = 2**20  # ranks x pipeline stages
+_MOST_IN_A_WAVE = 2**16  # micro_batch_multiple x model chunks
 MOST_PASSES = 2**26  # in a step: micro-batches x model chunks x ranks
 
 _Ranks = Annotated[int, Between(1, MOST_RANKS)]
@@ -50,10 +52,13 @@ class Problem:
             raise DHPError(f"node_of has {len(self.node_of)} entries; give one for each of the {self.ranks} ranks")
         if _MOST_RANKS_IN_A_NODE < (most := max(Counter(self.node_of).values())) < self.ranks:
             raise DHPError(f"a node has {most} ranks, over the limit of {_MOST_RANKS_IN_A_NODE}; name the real nodes")
-        if self.chunks > _MOST_CHUNKS:
-            raise DHPError(
-                f"pipeline_stages x virtual_stages is {self.chunks}, over the limit of {_MOST_CHUNKS}; lower one"
-            )
+        for factors, product, limit in (
+            ("pipeline_stages x virtual_stages", self.chunks, _MOST_CHUNKS),
+            ("pipeline_stages x ranks", self.pipeline_stages * self.ranks, _MOST_DEVICES),
+            ("model chunks x micro_batch_multiple", self.chunks * self.micro_batch_multiple, _MOST_IN_A_WAVE),
+        ):
+            if product > limit:
+                raise DHPError(f"{factors} is {product}, over the limit of {limit}; lower one of them")
         if self.pack_multiple > self.max_tokens_per_rank:
             raise DHPError(
                 f"max_tokens_per_rank is {self.max_tokens_per_rank}, but packs are padded to a multiple of "
@@ -142,8 +147,8 @@ class Problem:
     def from_json(cls, document: object) -> Self:
         """Reads `to_json`'s form. `ranks_per_node` may stand for `node_of`, and the version may be left out."""
         fields = convert(dict[str, object], document, "the problem")
-        if (version := fields.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
-            raise DHPError(f"the problem has version {brief(version)}, and this release reads 1; upgrade megatron-dhp")
+        if (version := convert(Count, fields.pop("version", FORMAT_VERSION), "version")) != FORMAT_VERSION:
+            raise DHPError(f"the problem has version {version}, and this release reads 1; upgrade megatron-dhp")
         per_node = convert(Count | None, fields.pop("ranks_per_node", None), "ranks_per_node")
         if per_node and "node_of" in fields:
             raise DHPError("the problem has both ranks_per_node and node_of; keep one")

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from typing_extensions import Self, TypedDict
 
-from megatron_dhp.config.values import Amount, Between, Count, Positive, brief, check_fields, convert
+from megatron_dhp.config.values import Amount, Between, Count, Positive, check_fields, convert
 from megatron_dhp.errors import DHPError
 from megatron_dhp.files import FilePath, load_json
 from megatron_dhp.outputs import check_output, json_kind, write_output
@@ -43,7 +43,7 @@ class Profile:
         check_fields(self)
         if "max_tokens_per_rank" in self.memory:
             convert(_MeasuredMemory, self.memory, "memory")
-        checked = {
+        checked: dict[str, object] = {
             key: convert(_QUALITY_KINDS.get(key, object), value, f"quality.{key}")
             for key, value in self.quality.items()
         }
@@ -78,9 +78,9 @@ class Profile:
         document = load_json(path)
         if not isinstance(document, dict) or document.pop("kind", None) != KIND:
             raise DHPError(f'{path} is not a cost profile: it lacks "kind": "{KIND}"; give a file made by calibration')
-        if (version := document.pop("version", None)) != VERSION:
+        if (version := convert(Count, document.pop("version", None), "version", path)) != VERSION:
             raise DHPError(
-                f"{path} has profile version {brief(version)}, and this release reads version {VERSION}; "
+                f"{path} has profile version {version}, and this release reads version {VERSION}; "
                 "upgrade megatron-dhp or calibrate again"
             )
         return convert(cls, document, "the profile", path)

@@ -73,5 +73,5 @@ class ModelShape:
 
     @property
     def kv_heads_per_rank(self) -> int:
-        """Megatron repeats a KV head where TP outnumbers them, so a rank has at least one."""
+        """The KV heads of one TP rank: at least one, as Megatron repeats them where TP outnumbers them."""
         return max(1, self.kv_heads // self.tensor_parallel)

@@ -13,6 +13,8 @@ from megatron_dhp.errors import DHPError
 
 
 class SampleSize(NamedTuple):
+    """What a sample brings to a step."""
+
     tokens: int  # the language model's sequence length, vision tokens included
     vision_tokens: int = 0
     patches: int = 0  # rows of encoder input

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from megatron_dhp.config.values import Annotation, brief, convert, suggest
+from megatron_dhp.config.values import Annotation, Count, brief, convert, suggest
 from megatron_dhp.errors import DHPError
 from megatron_dhp.files import FilePath, load_yaml, locate, parse_yaml
 
@@ -47,11 +47,9 @@ def read_settings(source: FilePath) -> list[Setting]:
     if not isinstance(document, Mapping) or not document:
         found = "is empty" if not document else f"holds {brief(document)}"
         raise DHPError(f"{path} {found}: a recipe has sections such as `model:` and `dhp:`, with their keys indented")
-    if document.get("version", _FORMAT_VERSION) != _FORMAT_VERSION:
-        raise DHPError(
-            f"{locate(document, 'version')}: version is {brief(document['version'])}, and this megatron-dhp "
-            f"reads recipes of version {_FORMAT_VERSION}: upgrade it"
-        )
+    version = Setting("version", document.get("version", _FORMAT_VERSION), str(locate(document, "version")))
+    if version.converted(Count).value != _FORMAT_VERSION:
+        raise version.error(f"this release reads recipes of version {_FORMAT_VERSION}, so upgrade megatron-dhp")
     return [
         setting
         for name, value in document.items()

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import time
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
@@ -20,7 +20,7 @@ from megatron_dhp.planner.sizes import SizeTable
 from megatron_dhp.planner.timing import idle_share, overhead_share
 
 Planner: TypeAlias = Callable[[SizeTable], Plan]
-Setting: TypeAlias = dict[str, float | None]
+Setting: TypeAlias = Mapping[str, float | None]
 
 _PAPER_SPLITS = (*(Split(extra=extra) for extra in (0, 1, 3)), *(Split(fill=fill) for fill in (1.0, 0.9, 0.75)))
 
@@ -51,6 +51,7 @@ class Contender:
 
 
 def run_default(problem: Problem, steps: Sequence[SizeTable]) -> Contender:
+    """The default solver, which has no setting."""
     solve(problem, steps[0][:1])  # loads the search, outside the timing
     return _required(_tuned(problem, steps, [({}, partial(solve, problem))]))
 
@@ -65,6 +66,8 @@ def run_static(problem: Problem, steps: Sequence[SizeTable], must_fit: SizeTable
 
 
 def run_paper(problem: Problem, steps: Sequence[SizeTable]) -> Contender:
+    """The paper's method, at its best token budget and split."""
+
     def plan(reduced: Problem, split: Split, sizes: SizeTable) -> Plan:
         check_fit(reduced, sizes)
         return solve_paper(reduced, sizes, [split])
@@ -91,6 +94,7 @@ def megatron_schedulers() -> ModuleType | None:
 def run_megatron_static(
     problem: Problem, steps: Sequence[SizeTable], must_fit: SizeTable | None = None, *, ring_only: bool = False
 ) -> Contender | None:
+    """Megatron's packing at its best static layout and token budget; None without its schedulers."""
     if (module := megatron_schedulers()) is None:
         return None
 
@@ -110,6 +114,7 @@ def run_megatron_static(
 
 
 def run_megatron_dynamic(problem: Problem, steps: Sequence[SizeTable], *, tune: bool = True) -> Contender | None:
+    """Megatron's dynamic CP at its best token budget and smallest group; None without its schedulers."""
     if (module := megatron_schedulers()) is None:
         return None
 

@@ -78,6 +78,7 @@ def test_the_rules_see_a_recipes_heads(capsys):
             "100,000 values",
         ),
         ("version: 2\n", r":1: version is 2"),
+        ("version: '1'\nmodle: 1\n", r":2: unknown key"),
         ("# nothing\n", r"is empty"),
         ("- a\n", r"a recipe has sections"),
         ("dhp: !!python/object/apply:os.getpid []\n", r":1: not valid YAML"),
@@ -97,10 +98,12 @@ QWEN3 = {"model_type": "qwen3", "num_hidden_layers": 2, "num_attention_heads": 4
 @pytest.mark.parametrize(
     ("changes", "flags", "message"),
     [
-        ({}, "--dhp-a2a-size 2 --num-layers 2", None),
+        ({}, "--dhp --dhp-a2a-size 2 --num-layers 2", None),
+        ({}, "--dhp-solver paper", "but --dhp is not given"),
+        ({}, "--dhp-config model.freeze_language_model=true", "leaves nothing of the text model"),
         ({"model_type": "qwen3_vl_moe"}, "", "which no family trains"),
         ({"kv_lora_rank": 8}, "", "multi-latent attention"),
-        ({}, "--dhp-a2a-size 4", "the 2 KV heads"),
+        ({}, "--dhp --dhp-a2a-size 4", "the 2 KV heads"),
         ({}, "--attention-dropout 0.1", "set it to 0"),
         ({}, "--dhp-config qwen3-vl-8b", "--num-layers is 36, but the checkpoint in --hf-model has 2"),
     ],

@@ -11,6 +11,7 @@ from megatron_dhp.demo.job import demo_flags
 from megatron_dhp.local_ranks import RANKS_LOG
 from megatron_dhp.outputs import check_output
 
+IN_BOTH_FOLDERS = ("train.log", "steps.jsonl", "data/train.jsonl")
 ASCII = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0", "PYTHONIOENCODING": ""}
 
 
@@ -49,7 +50,7 @@ def test_bad_flags_start_no_ranks(words, message, capsys):
 @pytest.mark.parametrize(
     ("command", "name"),
     [
-        *((command, name) for command in ("demo", "bench") for name in ("train.log", "data/train.jsonl")),
+        *((command, name) for command in ("demo", "bench") for name in IN_BOTH_FOLDERS),
         ("demo", "model/config.json"),
         ("bench", "model/tokenizer.json"),
         ("bench", "profile.json"),

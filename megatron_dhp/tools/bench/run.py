@@ -6,6 +6,7 @@ from pathlib import Path
 
 from megatron_dhp.data.processors import require_vision_extra
 from megatron_dhp.demo.clips import DEMO_MANIFEST
+from megatron_dhp.engine.step_log import STEP_LOG
 from megatron_dhp.errors import DHPError
 from megatron_dhp.files import parse_json, read_lines
 from megatron_dhp.local_ranks import RANKS_LOG, train_locally
@@ -28,6 +29,7 @@ def run_bench(folder: Path, ranks: int, batches: int, rounds: int, extra: Sequen
     """Writes the workload into `folder`, trains it under every contender, and sums up the step log."""
     order, log, profile = turns(batches, rounds), folder / "steps.jsonl", folder / "profile.json"
     check_output(folder / "train.log", RANKS_LOG)
+    check_output(log, STEP_LOG)
     check_destination(profile)
     flags = [*_FLAGS, _NO_PAUSES, "--eval-iters", "0", *_write_workload(folder, ranks, batches, extra, cpu), *extra]
     flags += ["--train-iters", str(len(order)), "--dhp-step-log", str(log)]
