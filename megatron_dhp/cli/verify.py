@@ -7,11 +7,11 @@ from typing import Annotated
 
 from megatron_dhp.config.dhp import KERNEL_NAMES
 from megatron_dhp.config.refusals import flag
-from megatron_dhp.config.values import Between, Count, convert
+from megatron_dhp.config.values import Annotation, Between, Count, convert
 from megatron_dhp.errors import DHPError
 
 _UpTo1024 = Annotated[int, Between(1, 1024)]
-_LIMITS = {
+_LIMITS: dict[str, Annotation] = {
     "heads": _UpTo1024,
     "kv_heads": _UpTo1024,
     "head_dim": _UpTo1024,
@@ -35,7 +35,8 @@ def main(argv: Sequence[str]) -> int:
     path = given.pop("report")
     device = run.join_job(given.pop("device", None), timedelta(seconds=given["timeout"]))
     defaults = run.DEFAULTS_ON_CPU if device.type == "cpu" else run.DEFAULTS_ON_ACCELERATORS
-    return 0 if run.verify(run.Options(device=device.type, **(defaults | given)), device, path) else 1
+    options = convert(run.Options, {**defaults, **given, "device": device.type}, "the flags")
+    return 0 if run.verify(options, device, path) else 1
 
 
 def _parser() -> argparse.ArgumentParser:

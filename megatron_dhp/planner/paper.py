@@ -133,22 +133,34 @@ def _pack(problem: Problem, rows: list[SampleSize], waiting: _Waiting, ranks: fl
 
 
 def _give_out_ranks(problem: Problem, rows: list[SampleSize], atoms: list[_Atom]) -> list[Group]:
-    """Shares the spare ranks among the atoms so that the slowest is as fast as it can be.
+    """One micro-batch: the atoms side by side, with the pool's spare ranks shared among them."""
+    spare = problem.ranks - sum(atom.degree for atom in atoms)
+    degrees = _best_degrees(problem, rows, atoms, spare) if spare else [atom.degree for atom in atoms]
+    groups, first = [], 0
+    for atom, degree in zip(atoms, degrees, strict=True):
+        groups.append(Group(tuple(range(first, first + degree)), tuple(atom.samples), problem.a2a_sizes(degree)[0]))
+        first += degree
+    return groups
+
+
+def _best_degrees(problem: Problem, rows: list[SampleSize], atoms: list[_Atom], spare: int) -> list[int]:
+    """The degrees at which the slowest atom is as fast as it can be.
 
     best[i][j] = min over e of max(best[i-1][j-e], time of atom i with e more ranks), for j spare ranks.
     """
-    spare = problem.ranks - sum(atom.degree for atom in atoms)
     best = np.zeros(spare + 1)
     spent = np.arange(spare + 1)
-    choices = []
+    choices, priced = [], None
     for atom in atoms:
-        seconds = _seconds_by_degree(problem, SizeTable(np.array([rows[s] for s in atom.samples])), atom.degree + spent)
-        # More ranks for no less time is never the answer.
-        useful = np.flatnonzero(seconds < np.minimum.accumulate(np.concatenate([[np.inf], seconds[:-1]])))
+        pack = [rows[sample] for sample in atom.samples]
+        if pack != priced:  # equal packs lie side by side, and have equal degrees
+            priced, seconds = pack, _seconds_by_degree(problem, SizeTable(np.array(pack)), atom.degree + spent)
+            # More ranks for no less time is never the answer.
+            useful = np.flatnonzero(seconds < np.minimum.accumulate(np.concatenate([[np.inf], seconds[:-1]])))
         # As this atom gets more ranks its time falls and the others' rises, so the best share lies where they cross.
         others_keep_up_from = useful + np.searchsorted(-best, -seconds[useful], side="right")
         crossing = np.searchsorted(others_keep_up_from, spent, side="right")
-        shares = useful[np.clip([crossing - 1, crossing], 0, len(useful) - 1)]
+        shares = useful.take([crossing - 1, crossing], mode="clip")
         makespans = np.where(shares <= spent, np.maximum(best[spent - shares], seconds[shares]), np.inf)
         choices.append(shares[makespans.argmin(axis=0), spent].astype(np.int32))
         best = makespans.min(axis=0)
@@ -156,11 +168,7 @@ def _give_out_ranks(problem: Problem, rows: list[SampleSize], atoms: list[_Atom]
     for atom, choice in zip(reversed(atoms), reversed(choices), strict=True):
         degrees.append(atom.degree + int(choice[spare]))
         spare -= int(choice[spare])
-    groups, first = [], 0
-    for atom, degree in zip(atoms, reversed(degrees), strict=True):
-        groups.append(Group(tuple(range(first, first + degree)), tuple(atom.samples), problem.a2a_sizes(degree)[0]))
-        first += degree
-    return groups
+    return degrees[::-1]
 
 
 def _seconds_by_degree(problem: Problem, pack: SizeTable, degrees: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Everything about a run that a plan depends on, apart from the step's samples."""
 
 import dataclasses
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -105,8 +106,11 @@ class Problem:
 
     def degrees(self) -> list[int]:
         """The sizes that a group may have, in rising order."""
+        return [1, *self._degrees_above_one()]
+
+    def _degrees_above_one(self) -> range:
         unit = self.fixed_a2a or 1
-        return [1, *range(max(unit, 2), self.ranks + 1, unit)]
+        return range(max(unit, 2), self.ranks + 1, unit)
 
     def allowed_shapes(self) -> list[tuple[int, int]]:
         """Every (a2a, ring) that a plan may use, by rising degree."""
@@ -125,7 +129,9 @@ class Problem:
         """The smallest group that holds the sample; None if the pool does not."""
         if self.load([size], 1) <= self.max_tokens_per_rank:
             return 1
-        return next((d for d in self.degrees() if self.load([size], d) <= self.max_tokens_per_rank), None)
+        wider = self._degrees_above_one()
+        place = bisect_left(wider, True, key=lambda degree: self.load([size], degree) <= self.max_tokens_per_rank)
+        return wider[place] if place < len(wider) else None
 
     def fits(self, size: Sequence[int]) -> bool:
         return self.min_degree(size) is not None

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 import torch
@@ -141,7 +141,7 @@ class Checks:
         if not all(from_all_ranks(self._has_transformer_engine())):
             yield Finding("speed", "the vendor's own CP", "skipped", "needs Transformer Engine, CUDA, and bf16 or fp16")
             return
-        group = dist.new_group(list(range(size))) if size > 1 else None
+        group = cast(dist.ProcessGroup, dist.new_group(list(range(size)))) if size > 1 else None
         cases = {"unsplit": 1} | ({"p2p": size} if size > 1 else {})
         if size > 1 and self.heads.kv_heads % size == 0:
             cases["a2a"] = size
