@@ -3,7 +3,9 @@
 Each CORE is a folder with another megatron-core. Prints, for the installed one and each of those, what every job got.
 """
 
+import argparse
 import contextlib
+import functools
 import importlib
 import inspect
 import json
@@ -16,6 +18,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+
+import megatron_dhp
 
 
 class Accepted(BaseException):
@@ -70,6 +74,10 @@ def start_all(core, jobs):
     sys.path[:0] = [core] if core else []
     for module in ("megatron.training.training", "megatron_dhp.finetune.training"):
         importlib.import_module(module)
+    # What is slow and alike for all jobs is done before they fork. Megatron's parser reads its help from its source.
+    inspect.getsource = functools.cache(inspect.getsource)
+    sys.modules["megatron.training.arguments"].add_megatron_arguments(argparse.ArgumentParser())
+    megatron_dhp.install()
     version = sys.modules["megatron.core.package_info"].__shortversion__
     return {version: {name: in_a_fork(start, job) for name, job in jobs.items()}}
 

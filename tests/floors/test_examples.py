@@ -1,4 +1,7 @@
-"""Every shipped script and recipe, through the real entry points, on every supported release of megatron-core."""
+"""Every shipped script and recipe, through the real entry points, on every supported release of megatron-core.
+
+`--quick` tries the installed release alone.
+"""
 
 import json
 import os
@@ -12,9 +15,11 @@ from torch.distributed.run import get_args_parser
 
 from megatron_dhp.cli import main
 from megatron_dhp.demo.tiny import write_tiny_model
+from tests import ranks
 
 ROOT = Path(__file__).parents[2]
-CORES = sorted(Path(folder).iterdir()) if (folder := os.environ.get("MEGATRON_DHP_CORES")) else []
+OTHER_CORES = None if os.environ.get(ranks.QUICK) else os.environ.get("MEGATRON_DHP_CORES")
+CORES = sorted(Path(OTHER_CORES).iterdir()) if OTHER_CORES else []
 SCRIPTS = sorted(path.name for path in (ROOT / "scripts/examples").glob("*.sh"))
 RECIPES = {path.stem: yaml.safe_load(path.read_text()) for path in sorted((ROOT / "configs").glob("*.yaml"))}
 STAND_INS = {
@@ -48,8 +53,8 @@ def script_job(folder, name):
     subprocess.run([ROOT / "scripts/examples" / name, *words], cwd=folder, env=environment, check=True, timeout=60)
     launch = get_args_parser().parse_args((folder / "words").read_text().split("\0")[:-1])
     assert launch.module
-    ranks = int(launch.nnodes.partition(":")[0]) * int(launch.nproc_per_node)
-    return {"words": [launch.training_script, *launch.training_script_args], "ranks": ranks}
+    count = int(launch.nnodes.partition(":")[0]) * int(launch.nproc_per_node)
+    return {"words": [launch.training_script, *launch.training_script_args], "ranks": count}
 
 
 def recipe_job(folder, name):
@@ -61,8 +66,8 @@ def recipe_job(folder, name):
         words = ["megatron_dhp.launch", script, *words, "--tokenizer-type", "NullTokenizer", "--vocab-size", "63"]
     else:
         words = ["megatron_dhp.pretrain_vlm", *words, "--train-iters", "9", *model_flags(folder, model)]
-    ranks = int(name.removeprefix("cluster-")) if name.startswith("cluster-") else 4 if name == "demo" else 16
-    return {"words": words, "ranks": ranks}
+    count = int(name.removeprefix("cluster-")) if name.startswith("cluster-") else 4 if name == "demo" else 16
+    return {"words": words, "ranks": count}
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """A Megatron-LM script whose loader keeps a state of its own, for `--dataloader-save`."""
 
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -31,10 +32,19 @@ def loaders_provider(sample_counts):
     return Loader(position), None, None
 
 
+def forward_step(data_iterator, model):
+    """As the manual has it for a model of one's own."""
+    batch = next(data_iterator)
+    assert batch.keys() >= {"padding_mask", "packed_seq_params", "pixels", "frames", "route"}
+    assert batch["packed_seq_params"].cp_group.size() == 1 and batch["padding_mask"].shape == batch["tokens"].shape
+    losses = model(batch["tokens"], None, None, labels=batch["labels"])
+    return losses, partial(pretrain_gpt.loss_func, batch["loss_mask"])
+
+
 def add_arguments(parser):
     parser.add_argument("--dataloader-save")
     return parser
 
 
 if __name__ == "__main__":
-    pretrain_gpt.main(loaders_provider, extra_arguments=add_arguments)
+    pretrain_gpt.main(loaders_provider, step=forward_step, extra_arguments=add_arguments)

@@ -6,11 +6,12 @@ import importlib.util
 import inspect
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
 
-from megatron_dhp import DHPConfig
+from megatron_dhp import DHPConfig, DHPError
 from tests import ranks
 from tests.released.runs import FILES, command, run_module
 
@@ -159,9 +160,20 @@ def test_recipes_keep_their_names(name):
     assert command(f"check --dhp-config {name}").startswith("ok")
 
 
-def test_the_entry_points_and_variables_are_there():
+def test_the_entry_points_are_there():
     for module in ("__main__", "launch", "pretrain_vlm"):
         assert importlib.util.find_spec(f"megatron_dhp.{module}")
     assert (ROOT / "scripts/pretrain_vlm.py").is_file()
-    source = "".join(path.read_text() for path in (ROOT / "megatron_dhp").rglob("*.py"))
-    assert '"MEGATRON_DHP_P2P"' in source and '"MEGATRON_DHP_HCCL_BUFFER_MB"' in source
+
+
+@pytest.mark.parametrize("variable", ["MEGATRON_DHP_P2P", "MEGATRON_DHP_HCCL_BUFFER_MB"])
+def test_the_variables_are_read(variable, monkeypatch):
+    from megatron_dhp.runtime import transport
+
+    monkeypatch.setenv(variable, "nonsense")
+    monkeypatch.setattr(transport.dist, "get_rank", int)
+    with pytest.raises(DHPError, match=f"{variable}='nonsense'"):
+        if "HCCL" in variable:
+            transport.Communicator.create([0, 1], SimpleNamespace(type="npu"), None)
+        else:
+            transport.Communicator(None, None)
