@@ -59,7 +59,7 @@ class Transformers:
             media = {"images": [[Image.open(path).convert("RGB") for path in images]]} if images else {}
             if "video" in row:
                 frames, facts = load_video(row["video"], backend="pyav")
-                media |= {"videos": [frames], "video_metadata": [facts]}
+                media |= {"videos": [[frames]], "video_metadata": [[facts]]}
         turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}][: 1 + answered]
         text = self.processor.apply_chat_template(turns, tokenize=False, add_generation_prompt=not answered)
         return self.processor(text=[text], return_tensors="pt", **media, **self.options)
