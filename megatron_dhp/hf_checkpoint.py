@@ -1,5 +1,6 @@
 """Reads a Hugging Face checkpoint's config and finds its files, with neither torch nor transformers."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -136,14 +137,14 @@ class Checkpoint:
 def open_checkpoint(source: FilePath) -> Checkpoint:
     """Open a checkpoint by its folder, its config file or its hub name. No weights are fetched."""
     name, path = str(source), Path(source).expanduser()
-    on_hub = not path.exists()
+    on_hub = not os.path.exists(path)
     if on_hub and (name.startswith(("/", ".", "~")) or name.endswith(".json")):
         raise DHPError(f"{name} is not a folder or a file: {_WHAT_TO_GIVE}")
     if on_hub:
         path = _download(name, _SMALL_FILES)
     file = path / "config.json" if path.is_dir() else path
-    if not file.exists():
-        raise DHPError(f"{name} has no config.json: {_WHAT_TO_GIVE}")
+    if not os.path.exists(file):
+        raise DHPError(f"{name} has no config.json that can be read: {_WHAT_TO_GIVE}")
     place = f"the config of {name}" if on_hub else str(file)
     config = ConfigSection(load_json(file), place)
     config.require_within_limits()
