@@ -4,6 +4,7 @@ import ctypes
 import os
 import subprocess
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -61,12 +62,11 @@ def search(problem: Problem, sizes: SizeTable, *, only_static: bool) -> tuple[Pl
 
 
 def _plan(groups: np.ndarray, group_of: np.ndarray, ranks: tuple[int, ...]) -> Plan:
-    packs: list[list[int]] = [[] for _ in range(len(groups))]
-    for sample, group in enumerate(group_of.tolist()):
-        packs[group].append(sample)
+    samples, ends = np.argsort(group_of, kind="stable").tolist(), np.bincount(group_of).cumsum().tolist()
+    packs = [tuple(samples[start:end]) for start, end in pairwise([0, *ends])]
     batches: list[list[Group]] = [[] for _ in range(groups[:, 0].max() + 1)]
     for (batch, first, degree, a2a), pack in sorted(zip(groups.tolist(), packs, strict=True)):
-        batches[batch].append(Group(ranks[first : first + degree], tuple(pack), a2a))
+        batches[batch].append(Group(ranks[first : first + degree], pack, a2a))
     return Plan(tuple(map(tuple, batches)))
 
 

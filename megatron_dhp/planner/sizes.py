@@ -92,7 +92,7 @@ class SizeTable:
         return len(self.array)
 
     def __iter__(self) -> Iterator[SampleSize]:
-        return map(SampleSize._make, self.array.tolist())
+        return map(SampleSize, *self.array.T.tolist())
 
     @overload
     def __getitem__(self, samples: int | np.integer) -> SampleSize: ...

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
 
 import numpy as np
 
@@ -84,17 +85,19 @@ def _check_passes(problem: Problem, micro_batches: int) -> None:
 
 def check_plan(problem: Problem, sizes: Sizes, plan: Plan) -> None:
     """Raises unless the plan places every sample, inside the pool, the allowed shapes and the budget."""
-    rows = list(SizeTable.checked(sizes))
-    groups = plan.groups()
+    table, groups = SizeTable.checked(sizes), plan.groups()
     _check_passes(problem, len(plan.micro_batches))
-    if odd := {sample for group in groups for sample in group.samples}.symmetric_difference(range(len(rows))):
-        raise DHPError(f"the plan does not place exactly the step's {len(rows)} samples: see sample {min(odd)}")
+    placed = [sample for group in groups for sample in group.samples]  # a Plan has none twice
+    if len(placed) != len(table) or max(placed) >= len(table):
+        odd = min(set(placed).symmetric_difference(range(len(table))))
+        raise DHPError(f"the plan does not place exactly the step's {len(table)} samples: see sample {odd}")
     for degree, a2a in {(group.degree, group.a2a) for group in groups}:
         if a2a not in problem.a2a_sizes(degree):
             raise DHPError(f"the plan has a group of {degree} ranks with the a2a size {a2a}, which is not allowed")
+    rows = iter(table[placed])  # in the order of the packs
     for group in groups:
         if max(group.ranks) >= problem.ranks:
             raise DHPError(f"the plan uses rank {max(group.ranks)}, outside the pool of {problem.ranks}")
-        load = problem.load([rows[sample] for sample in group.samples], group.degree)
+        load = problem.load(islice(rows, len(group.samples)), group.degree)
         if load > problem.max_tokens_per_rank:
             raise DHPError(f"the plan puts {load} tokens on a rank, over {problem.max_tokens_per_rank}: {group}")

@@ -4,11 +4,13 @@
 Queue new_queue(Search *search, const int *members, int count) {
     Queue queue = {.samples = search->samples, .members = members, .count = count};
     queue.least_work = NEW(search->scratch, double, count);
+    queue.memory = NEW(search->scratch, int64_t, count);
     queue.bits = NEW(search->scratch, uint64_t, count / 64 + 1);
     queue.busy = NEW(search->scratch, uint64_t, count / 64 / 64 + 1);
     for (int place = 0; place < count; place++) {
         double work = search->samples[members[place]].work;
         queue.least_work[place] = place ? MIN(work, queue.least_work[place - 1]) : work;
+        queue.memory[place] = search->samples[members[place]].memory;
         queue_return(&queue, place);
     }
     return queue;
@@ -51,13 +53,17 @@ int queue_next_size(const Queue *queue, int place) {
     return place;
 }
 
+static inline bool within(const Queue *queue, int place, int64_t memory, double work) {
+    return queue->memory[place] <= memory && queue->least_work[place] <= work;
+}
+
 int queue_find(const Queue *queue, int place, int64_t memory, double work) {
     int end = queue->count;
-    if (place >= end || queue->samples[queue->members[end - 1]].memory > memory || queue->least_work[end - 1] > work)
-        return queue->count;
+    if (place >= end || !within(queue, end - 1, memory, work)) return queue->count;
+    if (within(queue, place, memory, work)) end = place; /* as it mostly is while a pack has room */
     while (place < end) {
         int middle = (place + end) / 2;
-        if (queue->samples[queue->members[middle]].memory <= memory && queue->least_work[middle] <= work)
+        if (within(queue, middle, memory, work))
             end = middle;
         else
             place = middle + 1;

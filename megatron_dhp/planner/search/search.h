@@ -123,6 +123,7 @@ typedef struct {
     const Sample *samples;
     const int *members;
     int count, left;
+    int64_t *memory;    /* of each member */
     double *least_work; /* over members up to this one */
     uint64_t *bits;     /* one for each place that waits */
     uint64_t *busy;     /* one for each word of `bits` that is not 0, so that a search leaps over taken places */
