@@ -143,9 +143,8 @@ def _most_frames(
     source: Source, processor: VisionProcessor, limit: Limit, row: int
 ) -> tuple[int, SampleSize, SampleSize]:
     conversation, infos = source.read(row)
-    rate = processor.frame_rate
     cap, fitting, refused = 0, SampleSize(0), SampleSize.of(source.index.sizes[row])
-    low, high = rate.fewest, max((rate.count(info) for info in infos), default=0)
+    low, high = processor.frame_caps(conversation, infos)
     while low < high:
         middle = (low + high) // 2
         size = processor.measure(conversation, infos, middle)

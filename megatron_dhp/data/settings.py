@@ -31,10 +31,13 @@ class DataSettings(FlagSettings):
     video_max_pixels: Annotated[
         _Pixels | None, Help("Qwen3-VL: most pixels in all frames of a video together", "N")
     ] = None
+    video_max_frame_pixels: Annotated[_Pixels | None, Help("Qwen3-VL: most pixels in one frame of a video", "N")] = None
     image_min_pixels: Annotated[_Pixels | None, Help("Qwen3-VL: fewest pixels in a resized image", "N")] = None
     image_max_pixels: Annotated[_Pixels | None, Help("Qwen3-VL: most pixels in a resized image", "N")] = None
     image_min_tiles: Annotated[Count | None, Help("InternVL: fewest tiles that an image is cut into", "N")] = None
-    image_max_tiles: Annotated[Count | None, Help("InternVL: most tiles that an image is cut into", "N")] = None
+    image_max_tiles: Annotated[Count | None, Help("InternVL, SmolVLM: most tiles that an image is cut into", "N")] = (
+        None
+    )
     bad_samples: Annotated[
         Literal["stop", "skip"], Help("what to do with malformed samples and unreadable files (default: stop)")
     ] = "stop"

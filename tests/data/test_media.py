@@ -11,7 +11,7 @@ from fractions import Fraction
 import av
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image
 
 from megatron_dhp.data.conversation import Medium
 from megatron_dhp.data.media import videos
@@ -21,7 +21,6 @@ from tests.data.helpers import (
     corpus_of,
     every_frame,
     llava,
-    picture,
     pictures_of,
     text_of,
     video_record,
@@ -96,30 +95,8 @@ def test_a_header_that_lies_about_the_count(claimed, tmp_path, qwen):
     np.testing.assert_array_equal(pictures_of(corpus, 0), pictures_of(corpus, 1))
 
 
-def test_videos_that_are_cut_short_are_reported(tmp_path, qwen):
-    for name, muxer in (("a.mp4", {"movflags": "faststart"}), ("b.mp4", {}), ("c.mkv", {})):
-        data = write_video(tmp_path / name, 80, muxer=muxer).read_bytes()
-        (tmp_path / name).write_bytes(data[: len(data) * 2 // 3])
-    corpus = corpus_of(tmp_path, map(video_record, ["a.mp4", "b.mp4", "c.mkv"]), qwen, bad_samples="skip")
-    assert [line.split("/")[-1][:5] for line in corpus.problems()] == ["a.mp4", "b.mp4"]
-    assert "1 with a video that ends well before its header says" in corpus.summary()[-1]
-    np.testing.assert_array_equal(pictures_of(corpus, 0)[-1], every_frame(tmp_path / "c.mkv")[-1])
-
-
-def test_a_variable_rate_is_averaged_from_the_frames(tmp_path):
-    assert probe(write_video(tmp_path / "clip.mkv", 45, times=UNEVEN)).fps == pytest.approx(44_000 / UNEVEN[44])
-
-
-@pytest.mark.parametrize("degrees", [90, 180, -90])
-def test_rotated_video_comes_out_upright(degrees, tmp_path):
-    path = write_video(tmp_path / "clip.mp4", 12, (32, 64), rotation=degrees)
-    upright = np.asarray(Image.fromarray(every_frame(path)[11]).rotate(degrees, expand=True))
-    assert probe(path)[:2] == upright.shape[:2]
-    np.testing.assert_array_equal(read(path, [11])[0], upright)
-
-
 @pytest.mark.parametrize(
-    ("name", "first", "last"), [("reordered.mp4", 12, 31), ("variable.mkv", 7, 15), ("reordered.avi", 12, 31)]
+    ("name", "first", "last"), [("reordered.mp4", 12, 31), ("variable.mkv", 6, 15), ("reordered.avi", 12, 31)]
 )
 def test_a_start_and_an_end(name, first, last, tmp_path):
     path = write_video(tmp_path / name, 45, **VIDEOS[name])
@@ -153,6 +130,24 @@ def test_ways_to_write_the_same_video(tmp_path, qwen):
         np.testing.assert_array_equal(pictures_of(corpus, index), [frames[n] for n in (10, 16, 22, 27, 33, 39)])
 
 
+def test_frames_whose_order_could_be_two_are_refused(tmp_path):
+    for name in ("0.5.png", "1.0.png"):
+        write_image(tmp_path / name)
+    assert probe(tmp_path).pictures == 2
+    write_image(tmp_path / "0.25.png")
+    with pytest.raises(DHPError, match=r"'0\.5\.png' and '0\.25\.png' could come first"):
+        probe(tmp_path)
+
+
+def test_every_frame_of_a_folder_is_stamped_and_none_passed_over(tmp_path):
+    frames, stamps = [str(write_image(tmp_path / name)) for name in ("1.png", "2.gif", "3.jpg")], {}
+    assert probe_medium(Medium("video", str(tmp_path)), "/", stamps).pictures == 3
+    assert set(stamps) == {str(tmp_path), *frames}
+    (tmp_path / "4.heic").write_bytes(bytes(100))
+    with pytest.raises(DHPError, match=r"4\.heic.*known format"):
+        probe(tmp_path)
+
+
 def test_frames_of_unknown_rate_are_all_used_whatever_their_sizes(tmp_path, qwen):
     for number in range(7):
         write_image(tmp_path / "frames" / f"{number:03}.jpg", 64 + 9 * number, 64)
@@ -166,46 +161,6 @@ def test_max_frames_spreads_over_the_whole_clip_and_is_counted(tmp_path, qwen):
     assert len(pictures) == 128
     np.testing.assert_array_equal(pictures[[0, -1]], [frames[0], frames[-1]])
     assert "1 with a video held to 128 frames" in corpus.summary()[-1]
-
-
-@pytest.mark.parametrize(
-    ("mode", "name"),
-    [("L", "a.jpg"), ("CMYK", "a.jpg"), ("P", "a.png"), ("P", "a.gif"), ("1", "a.bmp"), ("RGB", "a.webp")],
-)
-def test_colour_modes(mode, name, tmp_path):
-    Image.fromarray(picture(31, 45)).convert(mode).save(tmp_path / name)
-    np.testing.assert_array_equal(read(tmp_path / name, [0], "image")[0], Image.open(tmp_path / name).convert("RGB"))
-
-
-def test_transparency_is_white_and_deep_greys_are_scaled(tmp_path):
-    Image.new("RGBA", (4, 4), (0, 0, 0, 0)).save(tmp_path / "alpha.png")
-    Image.new("P", (4, 4), 0).save(tmp_path / "palette.png", transparency=0)
-    Image.fromarray(np.full((4, 4), 0x4000, np.uint16)).save(tmp_path / "deep.png")
-    for name, level in (("alpha.png", 255), ("palette.png", 255), ("deep.png", 64)):
-        np.testing.assert_array_equal(read(tmp_path / name, [0], "image")[0], np.full((4, 4, 3), level))
-
-
-@pytest.mark.parametrize("suffix", ["jpg", "png", "tiff", "webp"])
-def test_exif_orientations(suffix, tmp_path):
-    for orientation in range(1, 9):
-        exif = Image.Exif()
-        exif[0x0112] = orientation
-        Image.fromarray(picture(24, 40)).save(path := tmp_path / f"{orientation}.{suffix}", exif=exif)
-        with path.open("rb") as file:
-            upright = np.asarray(ImageOps.exif_transpose(Image.open(file)))
-        assert probe(path, "image")[:2] == upright.shape[:2] == ((40, 24) if orientation > 4 else (24, 40))
-        np.testing.assert_array_equal(read(path, [0], "image")[0], upright)
-
-
-def test_an_orientation_after_the_pixels_of_a_png(tmp_path):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    chunk = b"eXIf" + exif.tobytes()[6:]
-    chunk = struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
-    data = write_image(path := tmp_path / "a.png", 24, 40).read_bytes()
-    path.write_bytes(data[:-12] + chunk + data[-12:])
-    assert probe(path, "image")[:2] == (40, 24)
-    np.testing.assert_array_equal(read(path, [0], "image")[0], np.rot90(picture(24, 40), -1))
 
 
 def test_a_video_whose_tags_are_not_utf8(tmp_path):

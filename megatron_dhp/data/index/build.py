@@ -77,12 +77,8 @@ class Sizer:
         notes = [f"with the key {key[:40]!r}, which is not used" for key in sorted(unused)]
         if not isinstance(self._processor, VisionProcessor):
             return notes
-        rate = self._processor.frame_rate
-        if any(rate.wanted(info) > rate.most for info in infos):
-            notes.append(f"with a video held to {rate.most} frames (--video-max-frames), spread over all of it")
-        if any(info.ends_early for info in infos):
-            notes.append("with a video that ends well before its header says, and may be cut short")
-        return notes
+        media = zip(conversation.media, infos, strict=True)
+        return [*notes, *dict.fromkeys(remark for each in media for remark in self._processor.remarks(*each))]
 
     def _remembered(self, digest: int, files: dict[str, int]) -> list[MediaInfo]:
         place = int(np.searchsorted(self._earlier_digests, digest))

@@ -1,37 +1,67 @@
 """Media as files: finding them from a manifest's paths, what the index remembers of them, and seeing them change."""
 
+import base64
 import os
 import re
 import stat
 import unicodedata
+import zlib
+from collections.abc import Sequence
+from decimal import Decimal
 from typing import NamedTuple
+
+import numpy as np
 
 from megatron_dhp.data.conversation import IMAGE_SUFFIXES
 from megatron_dhp.errors import DHPError
 
-MAX_PIXELS = 2**27  # in one picture as stored
+MAX_PIXELS = 2**27  # in one picture, as stored and as resized
+MAX_PICTURES = 2**23  # in one video: a day and a half at 60 a second
 MISSING = -1  # the stamp of a file that is not there
 
 _ADDRESS = re.compile(r"[a-z][a-z0-9+.-]+://|data:[a-z]+/", re.IGNORECASE)
+# With formats that cannot be read, so that such frames are refused and not passed over.
+_FRAME_SUFFIXES = (*IMAGE_SUFFIXES, ".gif", ".jfif", ".jpe", ".heic", ".heif", ".jxl", ".exr")
 
 
 class MediaInfo(NamedTuple):
     """What the index remembers of a medium: enough to size it, and to find its pictures again."""
 
-    height: int  # upright
+    height: int  # as a viewer shows it: upright, and in square pixels
     width: int
     pictures: int = 1  # between the start and the end time
     fps: float | None = None  # on average; None for an image, and for frames saved at an unknown rate
     first: int = 0  # pictures before the start time
+    milliseconds: str = ""  # packed times at which the pictures appear; empty where they are evenly spaced
     turns: int = 0  # quarter turns, counter-clockwise, that set a video upright
+    mirrored: bool = False  # left and right change places before those turns
     times: str = ""  # packed timestamps of the pictures; empty where a video can only be read from its start
     keys: str = ""  # packed timestamps of the key frames
-    ends_early: bool = False  # by the duration in its header
+
+    def seconds(self, pictures: Sequence[int], assumed_fps: float) -> list[float]:
+        """When these pictures appear, counted from the start time."""
+        if self.milliseconds:
+            return (unpack(self.milliseconds)[list(pictures)] / 1000).tolist()
+        return [picture / (self.fps or assumed_fps) for picture in pictures]
+
+
+def pack(times: np.ndarray) -> str:
+    """Ascending whole numbers as short text."""
+    return base64.b64encode(zlib.compress(np.diff(times, prepend=0).astype("<i8").tobytes())).decode()
+
+
+def unpack(text: str) -> np.ndarray:
+    return np.frombuffer(zlib.decompress(base64.b64decode(text)), "<i8").cumsum()
 
 
 def check_pixels(height: int, width: int) -> None:
     if height * width > MAX_PIXELS:
         raise DHPError(f"{width} x {height} is over the limit of {MAX_PIXELS:,} pixels: scale it down")
+
+
+def check_pictures(count: int) -> None:
+    if count > MAX_PICTURES:
+        raise DHPError(f"it is over the limit of {MAX_PICTURES:,} frames: cut it into parts")
 
 
 def file_stamp(path: str | bytes) -> int:
@@ -69,8 +99,19 @@ def require_regular(path: str) -> None:
 def list_frames(folder: str) -> list[str]:
     """The images of a folder, with numbers in their names taken as numbers: 2.jpg comes before 10.jpg."""
 
-    def natural(name: str) -> tuple[list[str | int], str]:
-        return [int(piece) if place % 2 else piece for place, piece in enumerate(re.split("([0-9]+)", name))], name
+    def in_order(number: str) -> list[str]:
+        def key(name: str) -> tuple[list[str | Decimal], str]:
+            pieces = re.split(f"({number})", name.lower())
+            return [Decimal(piece) if place % 2 else piece for place, piece in enumerate(pieces)], name
 
-    names = [name for name in os.listdir(folder) if name.lower().endswith(IMAGE_SUFFIXES) and name[0] != "."]
-    return [os.path.join(folder, name) for name in sorted(names, key=natural)]
+        return sorted(names, key=key)
+
+    names = [name for name in os.listdir(folder) if name.lower().endswith(_FRAME_SUFFIXES) and name[0] != "."]
+    ordered = in_order("[0-9]+")
+    if any(name.count(".") > 1 for name in names):
+        for one, other in zip(ordered, in_order(r"[0-9]+(?:\.[0-9]+)?"), strict=True):
+            if one != other:
+                raise DHPError(
+                    f"in {folder!r}, either of {one!r} and {other!r} could come first: give the frames as a list"
+                )
+    return [os.path.join(folder, name) for name in ordered]

@@ -1,4 +1,4 @@
-"""Sizes and reads any medium of a conversation: an image, a video file, or a folder or list of frames."""
+"""Sizes and reads any medium of a conversation: an image, an animation, a video file, or a folder or list of frames."""
 
 import math
 import os
@@ -9,7 +9,7 @@ import numpy as np
 
 from megatron_dhp.data.conversation import IMAGE_SUFFIXES, Medium
 from megatron_dhp.data.media.files import MediaInfo, file_stamp, list_frames, locate, require_regular
-from megatron_dhp.data.media.images import probe_image, read_image
+from megatron_dhp.data.media.images import is_animation, probe_animation, probe_image, read_animation, read_image
 from megatron_dhp.data.media.videos import probe_video, read_video
 from megatron_dhp.errors import DHPError
 
@@ -21,6 +21,8 @@ def probe_medium(medium: Medium, root: str, stamps: dict[str, int]) -> MediaInfo
         with _reading(source):
             if medium.kind == "image":
                 return probe_image(source)
+            if _named_as_image(source):
+                return probe_animation(source, medium.start, medium.end)
             return probe_video(source, stamps[source], medium.start, medium.end)
 
     first, last = 0, len(source)
@@ -35,8 +37,6 @@ def probe_medium(medium: Medium, root: str, stamps: dict[str, int]) -> MediaInfo
         stamps[path] = file_stamp(path)
         with _reading(path):
             sizes.append(probe_image(path))
-        if len(sizes) > 1 and isinstance(medium.source, str):
-            del stamps[path]  # sizes depend on the first frame alone, and the folder's stamp covers the count
     return sizes[0]._replace(pictures=last - first, fps=medium.fps, first=first)
 
 
@@ -45,7 +45,10 @@ def read_pictures(medium: Medium, root: str, info: MediaInfo, pictures: Sequence
     source = _resolve(medium, root, {})
     if isinstance(source, str):
         with _reading(source):
-            yield from [read_image(source)] if medium.kind == "image" else read_video(source, info, pictures)
+            if medium.kind == "image":
+                yield read_image(source)
+            else:
+                yield from (read_animation if _named_as_image(source) else read_video)(source, info, pictures)
         return
     if len(source) < info.first + info.pictures:
         raise DHPError(f"{os.path.dirname(source[0])!r} has lost frames since it was indexed")
@@ -56,13 +59,15 @@ def read_pictures(medium: Medium, root: str, info: MediaInfo, pictures: Sequence
 
 def _resolve(medium: Medium, root: str, stamps: dict[str, int]) -> str | list[str]:
     """One file, or the frames of a video."""
-    if isinstance(medium.source, tuple):
-        return [locate(root, name, stamps) for name in medium.source]
-    path = locate(root, medium.source, stamps)
+    names = medium.source if isinstance(medium.source, tuple) else (medium.source,)
+    path, *others = (locate(root, name, stamps) for name in names)
+    if others:
+        return [path, *others]
     if medium.kind == "image":
         return path
     if not os.path.isdir(path):
-        return [path] if path.lower().endswith(IMAGE_SUFFIXES) else path
+        with _reading(path):
+            return [path] if _named_as_image(path) and not is_animation(path) else path
     try:
         frames = list_frames(path)
     except OSError as error:
@@ -70,6 +75,10 @@ def _resolve(medium: Medium, root: str, stamps: dict[str, int]) -> str | list[st
     if not frames:
         raise DHPError(f"the folder {path!r} holds no frames ({', '.join(IMAGE_SUFFIXES)})")
     return frames
+
+
+def _named_as_image(path: str) -> bool:
+    return path.lower().endswith(IMAGE_SUFFIXES)
 
 
 @contextmanager

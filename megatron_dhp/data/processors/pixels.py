@@ -16,6 +16,7 @@ from megatron_dhp.runtime.device import upload
 Size: TypeAlias = tuple[int, int]  # height and width
 
 CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # by their numbers in Pillow
 # transformers resizes with torch where torch has the filter. Pillow's results differ from torch's by rounding.
 _IN_TORCH = ("bilinear", "bicubic", "lanczos") if torch.__version__ >= "2.12" else ("bilinear", "bicubic")
 
@@ -51,16 +52,14 @@ class PixelFormat:
         cls, config: ConfigSection, mean: tuple[float, ...], std: tuple[float, ...], filter_name: str = "bicubic"
     ) -> Self:
         """The arguments after `config` are the defaults of the family's processor in transformers."""
-        from PIL import Image
-
         if config.get("do_resize") is False or config.get("do_center_crop"):
             raise DHPError(
                 f"{config.source}: the processor must resize and not crop: set do_resize to true and do_center_crop "
                 "to false"
             )
-        config.require("resample", *map(int, Image.Resampling))
+        config.require("resample", *range(len(_FILTERS)))
         if "resample" in config:
-            filter_name = Image.Resampling(config["resample"]).name.lower()
+            filter_name = _FILTERS[int(config["resample"])]
         values = (config.get("image_mean", mean), config.get("image_std", std))
         mean, std = (
             tuple(np.broadcast_to(value, 3).astype(float).tolist())

@@ -8,11 +8,19 @@ import numpy as np
 from megatron_dhp.data.conversation import Json, Medium
 from megatron_dhp.data.media.files import MediaInfo
 from megatron_dhp.data.processors.pixels import PixelFormat, Shown, Size, View
+from megatron_dhp.data.processors.sampler import (
+    FRAME_KEYS,
+    FRAME_SETTINGS,
+    FrameRate,
+    MediaSampler,
+    ProcessorConfigs,
+    bounds,
+)
 from megatron_dhp.data.processors.tokenizer import require_packages
-from megatron_dhp.data.processors.vision import FRAME_SETTINGS, FrameRate, VisionProcessor, bounds, processor_configs
+from megatron_dhp.data.processors.vision import VisionProcessor
 from megatron_dhp.data.settings import DataSettings
 from megatron_dhp.errors import DHPError
-from megatron_dhp.hf_checkpoint import Checkpoint, ConfigSection
+from megatron_dhp.hf_checkpoint import Checkpoint
 
 AROUND, GLOBAL, IMAGE, VIDEO = "<fake_token_around_image>", "<global-img>", "<image>", "<video>"
 _GLOBAL_VIEW = AROUND + GLOBAL + IMAGE + AROUND
@@ -27,26 +35,19 @@ class _RoundedFrameRate(FrameRate):
         return info.pictures if info.fps is None else min(info.pictures, round(self.fps * (info.pictures / info.fps)))
 
 
-class SmolVLMProcessor(VisionProcessor):
-    family = "smolvlm"
-    feature_tokens = (IMAGE,)
-    media_tokens = (AROUND, GLOBAL, IMAGE)
-
-    def __init__(self, checkpoint: Checkpoint, settings: DataSettings) -> None:
-        self.markers, self.sampling_settings = {"image": IMAGE}, ("image_max_tiles",)
+class SmolVLMSampler(MediaSampler):
+    def __init__(self, checkpoint: Checkpoint, configs: ProcessorConfigs, settings: DataSettings) -> None:
+        self.flags, self.row_keys = ("image_max_tiles",), {"image": ("max_tiles",)}
         if checkpoint.model_type == "smolvlm":  # transformers has no video processor for idefics3
             require_packages(["num2words"], "SmolVLM's videos", "vision")
-            self.markers = {"image": IMAGE, "video": VIDEO}
-            self.sampling_settings += FRAME_SETTINGS
-        super().__init__(checkpoint, settings)
-        images, videos = processor_configs(checkpoint)
+            self.flags += FRAME_SETTINGS
+            self.row_keys = {**self.row_keys, "video": (*FRAME_KEYS, "max_tiles")}
+        images, videos = configs.images, configs.videos
         self.image_format = PixelFormat.from_config(images, (0.5,), (0.5,), "lanczos")
         self.video_format = PixelFormat.from_config(videos, (0.5,), (0.5,), "lanczos")
-        self._tile = _tile(checkpoint, images)
+        self._tile = _tile(checkpoint, configs)
         self._longest = images.section("size").count("longest_edge", default=4 * _DEFAULT_TILE)
-        splits = images.get("do_image_splitting", True)
-        self._most_tiles = min(settings.image_max_tiles or (math.inf if splits else 1), _WIDEST_GRID**2)
-        self._enlarged = math.isqrt(min(settings.image_max_tiles or 0, _WIDEST_GRID**2)) * self._tile.size[0]
+        self._splits, self._max_tiles = images.get("do_image_splitting", True), settings.image_max_tiles
 
         sampling = videos.section("video_sampling")
         most = sampling.count("max_frames", default=videos.count("num_frames", default=64))
@@ -54,19 +55,27 @@ class SmolVLMProcessor(VisionProcessor):
         self.frame_rate = _RoundedFrameRate(fps, *bounds(settings, "video_{}_frames", 1, most))
         size = videos.section("size") or sampling.section("video_size")
         self._video_longest = size.count("longest_edge", default=4 * _DEFAULT_TILE)
-        self.geometry = (self._tile, self._longest, self._most_tiles, self._enlarged, self._video_longest)
+        self.geometry = (self._tile, self._longest, *self._tiling(self._max_tiles), self._video_longest)
 
-    def template_part(self, kind: str) -> Json:
-        """The published template passes over a video. transformers swaps in one that writes its marker like text."""
-        return {"type": "text", "text": VIDEO} if kind == "video" else {"type": kind}
+    @staticmethod
+    def published_configs(checkpoint: Checkpoint) -> ProcessorConfigs:
+        side = checkpoint.vision.count("image_size", default=_DEFAULT_TILE)
+        sizes = {"max_image_size": {"longest_edge": side}, "size": {"longest_edge": 4 * side}}
+        return ProcessorConfigs.of(checkpoint, images=sizes, videos=sizes)
+
+    def _tiling(self, max_tiles: int | None) -> tuple[float, int]:
+        """The most tiles, and the longer side to which a picture is enlarged so that it can have that many."""
+        most = min(max_tiles or (math.inf if self._splits else 1), _WIDEST_GRID**2)
+        return most, math.isqrt(min(max_tiles or 0, _WIDEST_GRID**2)) * self._tile.size[0]
 
     def show_image(self, medium: Medium, info: MediaInfo) -> Shown:
-        side, longest = self._tile.size[0], max(self._longest, self._enlarged)
+        most_tiles, enlarged = self._tiling(medium.sampling.max_tiles or self._max_tiles)
+        side, longest = self._tile.size[0], max(self._longest, enlarged)
         # The checkpoint's own size, then ever fewer tiles along the longer side, until the grid is small enough.
         for edge in (longest, *range((longest - 1) // side * side, side, -side)):
             scaled = _within_limit(_scaled(info, edge))
             rows, columns = _grid(scaled, side)
-            if 1 < rows * columns <= self._most_tiles:
+            if 1 < rows * columns <= most_tiles:
                 break
         else:
             return Shown(_GLOBAL_VIEW, [self._view(_within_limit(_scaled(info, self._longest)), self._tile.size)])
@@ -80,18 +89,20 @@ class SmolVLMProcessor(VisionProcessor):
     def show_video(self, medium: Medium, info: MediaInfo, count: int) -> Shown:
         from num2words import num2words
 
-        rate = self.frame_rate
+        rate = self.rate_of(medium, info)
         fps = info.fps or rate.fps
         duration, first, last = info.pictures / fps, 0, info.pictures - 1
         if duration - 2 * _SKIPPED_SECONDS > rate.most * rate.fps:
             first, last = int(_SKIPPED_SECONDS * fps), min(last, int(info.pictures - _SKIPPED_SECONDS * fps))
         chosen = np.unique(np.linspace(first, last, count, dtype=int)).tolist()
+        if info.milliseconds:
+            duration += info.seconds([0], fps)[0]  # the picture may start after the sound
         text = (
             f"You are provided the following series of {num2words(len(chosen))} frames from a "
             f"{timedelta(seconds=int(duration))} [H:MM:SS] video.\n"
         )
-        for picture in chosen:
-            minutes, seconds = divmod(int(picture / fps), 60)
+        for time in info.seconds(chosen, rate.fps):
+            minutes, seconds = divmod(int(time), 60)
             text += f"\nFrame from {minutes:02d}:{seconds:02d}:{_GLOBAL_VIEW}"
         view = self._view(_scaled(info, min(self._video_longest, _LONGEST_SIDE)), self._tile.size)
         return Shown(text + "\n\n", [view._replace(pictures=(picture,)) for picture in chosen])
@@ -100,11 +111,26 @@ class SmolVLMProcessor(VisionProcessor):
         return self._tile._replace(canvases=canvases)
 
 
-def _tile(checkpoint: Checkpoint, images: ConfigSection) -> View:
-    side = images.section("max_image_size").count("longest_edge", default=_DEFAULT_TILE)
+class SmolVLMProcessor(VisionProcessor):
+    family = "smolvlm"
+    sampler_type = SmolVLMSampler
+    feature_tokens = (IMAGE,)
+    media_tokens = (AROUND, GLOBAL, IMAGE)
+
+    def __init__(self, checkpoint: Checkpoint, settings: DataSettings) -> None:
+        self.markers = {"image": IMAGE, "video": VIDEO} if checkpoint.model_type == "smolvlm" else {"image": IMAGE}
+        super().__init__(checkpoint, settings)
+
+    def template_part(self, kind: str) -> Json:
+        """The published template passes over a video. transformers swaps in one that writes its marker like text."""
+        return {"type": "text", "text": VIDEO} if kind == "video" else {"type": kind}
+
+
+def _tile(checkpoint: Checkpoint, configs: ProcessorConfigs) -> View:
+    side = configs.images.section("max_image_size").count("longest_edge", default=_DEFAULT_TILE)
     patches = (side // checkpoint.vision.count("patch_size", default=32)) ** 2
     tokens = patches // checkpoint.config.count("scale_factor", default=2) ** 2
-    if (stated := checkpoint.json("processor_config.json").get("image_seq_len", tokens)) != tokens:
+    if (stated := configs.processor.get("image_seq_len", tokens)) != tokens:
         raise DHPError(
             f"the processor of {checkpoint.name} has image_seq_len {stated}, but its encoder makes {tokens} tokens "
             f"of a {side} x {side} tile: correct processor_config.json"
