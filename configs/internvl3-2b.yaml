@@ -46,3 +46,4 @@ dhp:
 
 vlm:
   recompute_encoder: true
+  video_max_frames: 112  # 28,672 tokens, 7/8 of seq_length; the rest is for labels and text

@@ -46,3 +46,6 @@ dhp:
 
 vlm:
   recompute_encoder: true
+  # A token stands for 2,048 pixels of video.
+  video_max_pixels: 234881024  # 114,688 tokens, 7/8 of seq_length; the rest is for timestamps and text
+  video_max_frame_pixels: 786432  # 768 tokens a pair of frames, so that short clips stay short

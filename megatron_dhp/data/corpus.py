@@ -22,6 +22,7 @@ from megatron_dhp.errors import DHPError
 from megatron_dhp.planner.sizes import SampleSize
 
 _PROBLEMS_SHOWN = 20
+_SAMPLES_FOR_FRAME_SIZE = 32
 
 
 class BrokenMediaError(DHPError):
@@ -98,6 +99,12 @@ class Corpus:
         if len(pixels) != len(asked):
             raise IndexError(f"frames {sorted(asked - pixels.keys())} of a sample with {first}")
         return [pixels[int(number)] for number in frames]
+
+    def patches_per_frame(self) -> int:
+        """The typical size of a frame: the mean, weighted by patches as the encoder's work is."""
+        indices = np.unique(np.linspace(0, len(self) - 1, _SAMPLES_FOR_FRAME_SIZE).astype(int))
+        patches = np.array([frame.patches for index in indices for frame in self.sample(int(index)).frames], float)
+        return round(patches @ patches / patches.sum()) if len(patches) else 1
 
     def order(self, start: int, count: int, seed: int) -> np.ndarray:
         """int64 [count]: the samples at these positions of the endless stream."""

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,7 +22,18 @@ from megatron_dhp.planner.builder import (
 from megatron_dhp.planner.models import TOKENS_PER_FRAME, Model, frame_patches, load_model, vision_shape
 from megatron_dhp.planner.profile import Profile
 from megatron_dhp.tools.simulate.cluster import Cluster
-from megatron_dhp.tools.simulate.lengths import Lengths, Sampling, limit_lengths, load_lengths, longest_like
+from megatron_dhp.tools.simulate.lengths import (
+    Lengths,
+    Sampling,
+    limit_lengths,
+    load_lengths,
+    longest_like,
+    typical_patches,
+)
+
+MAX_DRAWN = 10**7  # samples in all simulated steps
+MAX_STEPS = 10**4
+_RATES = (1e-3, 1e6)  # of GB/s and of frames a second
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +53,11 @@ class Scenario:
 
     def draw_steps(self, count: int, seed: int) -> list[SizeTable]:
         """Random steps. Samples are drawn with replacement, so each input's share follows its number of samples."""
+        if count > MAX_STEPS or count * self.batch_size > MAX_DRAWN:
+            raise DHPError(
+                f"--steps {count} of --global-batch-size {self.batch_size} is over the limit of {MAX_STEPS:,} steps "
+                f"or {MAX_DRAWN:,} samples in all; lower one of them"
+            )
         draws = np.random.default_rng(seed).integers(len(self.sizes), size=(count, self.batch_size))
         return [self.sizes[samples] for samples in draws]
 
@@ -56,8 +71,8 @@ def count(text: str) -> int:
 
 
 def rate(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+    if not _RATES[0] <= float(text) <= _RATES[1]:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from {_RATES[0]:g} to {_RATES[1]:,.0f}")
     return float(text)
 
 
@@ -96,8 +111,10 @@ def add_scenario_arguments(parser: argparse.ArgumentParser) -> None:
         help="as in training: all ranks run the first and last micro-batch",
     )
 
-    table = parser.add_argument_group("tables", "--video-fps, --video-max-frames and --long-samples apply too.")
-    table.add_argument("--tokens-per-frame", type=count, metavar="N", help="(default: by width and height, else 256)")
+    table = parser.add_argument_group("tables", "The --video and --image flags and --long-samples apply too.")
+    table.add_argument(
+        "--tokens-per-frame", type=count, metavar="N", help="in place of the sizes that training would give"
+    )
     table.add_argument("--source-fps", type=rate, metavar="FPS", help="the rate at which a frames column was counted")
     add_data_arguments(parser)
 
@@ -119,9 +136,10 @@ def load_scenario(arguments: argparse.Namespace) -> Scenario:
     own_profile = profile if profile and _was_measured_on(profile, cluster, model) else None
     if memory and own_profile:
         memory = memory._replace(capacity_bytes=own_profile.memory.get("capacity_bytes", memory.capacity_bytes))
-    budget = choose_budget(model.shape, given=arguments.max_tokens_per_rank, memory=memory, profile=own_profile)
 
     inputs = [_lengths(path, model, arguments) for path in arguments.data]
+    model = _with_frames_of(model, inputs)
+    budget = choose_budget(model.shape, given=arguments.max_tokens_per_rank, memory=memory, profile=own_profile)
     problem = build_problem(model.shape, parallelism, cluster.device, budget, profile)
     if budget is NO_BUDGET:
         sizes = SizeTable.joined([each.sizes for each in inputs])
@@ -161,6 +179,16 @@ def _model(arguments: argparse.Namespace) -> Model:
     )
     shape = dataclasses.replace(model.shape, tensor_parallel=arguments.tp, recompute=arguments.recompute, vision=vision)
     return dataclasses.replace(model, shape=shape)
+
+
+def _with_frames_of(model: Model, inputs: list[Lengths]) -> Model:
+    """The model with the data's typical frame, by which training prices the encoder's attention."""
+    frames = np.array([each.patches_per_frame or 0 for each in inputs])
+    typical = typical_patches(frames, np.array([each.sizes.total().patches for each in inputs]) * (frames > 0))
+    if model.shape.vision is None or typical is None:
+        return model
+    vision = dataclasses.replace(model.shape.vision, patches_per_frame=typical)
+    return dataclasses.replace(model, shape=dataclasses.replace(model.shape, vision=vision))
 
 
 def _hosts(model: Model) -> tuple[tuple[str, ...], str]:

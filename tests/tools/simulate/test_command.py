@@ -1,0 +1,135 @@
+"""`simulate`, as a user runs it."""
+
+import argparse
+import json
+from pathlib import Path
+
+import pytest
+
+from megatron_dhp.cli import main
+from megatron_dhp.config.dhp import DHPConfig, add_dhp_arguments
+from megatron_dhp.planner.models import load_model
+from megatron_dhp.planner.profile import Profile
+from tests.planner.cases import COST, long_tail
+
+SMALL = ["--world-size", "12", "--global-batch-size", "24", "--max-tokens-per-rank", "8k", "--steps", "2"]
+
+
+@pytest.fixture
+def table(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("lengths.csv").write_text("tokens\n" + "".join(f"{size.tokens}\n" for size in long_tail(300, 90000)))
+    return "lengths.csv"
+
+
+def simulate(capsys, *flags):
+    assert main(["simulate", *map(str, flags), "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_simulate_prints_a_table_and_draws(table, capsys):
+    assert main(["simulate", table, *SMALL, "--skip-megatron"]) == 0
+    out = capsys.readouterr().out
+    assert "best static layout" in out
+    assert "--dhp --dhp-max-tokens-per-rank 8192" in out
+    assert Path("dhp-simulation.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("layout", [[], ["--world-size", 48, "--tp", 2, "--pp", 2, "--virtual-stages", 2]])
+def test_dhp_beats_every_peer(table, capsys, layout):
+    results = simulate(capsys, table, *SMALL, *layout)["results"]
+    assert results.pop("default")["dhp_speed_up"] == 1
+    assert set(results) == {"static", "paper", "megatron_static", "megatron_ring", "megatron_dynamic"}
+    assert all(result["dhp_speed_up"] > 1 for result in results.values())
+
+
+def test_equal_lengths_are_told_to_stay_static(table, capsys):
+    Path(table).write_text("16384\n")
+    flags = simulate(capsys, table, *SMALL, "--skip-megatron")["flags"]
+    parser = add_dhp_arguments(argparse.ArgumentParser())
+    config = DHPConfig.from_arguments(parser.parse_args(flags))
+    assert (config.enabled, config.solver, config.static_degree) == (True, "static", 2)
+
+
+def test_long_samples_are_never_dropped_unasked(table, capsys):
+    flags = [table, *SMALL, "--world-size", "4", "--skip-megatron"]
+    assert main(["simulate", *flags]) == 2
+    assert "too long for 4 ranks at 8,192 tokens a rank; the longest is lengths.csv:" in capsys.readouterr().err
+    over = sum(size.tokens > 4 * 8192 for size in long_tail(300, 90000))
+    assert f"left out {over} of 300" in simulate(capsys, *flags, "--long-samples", "skip")["notes"][0]
+    assert f"shortened {over} of 300" in simulate(capsys, *flags, "--long-samples", "thin")["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--model", "gpt-9"], "qwen3-vl-8b"),
+        (["--tp", "5"], "not a multiple of TP 5"),
+        (["--tp", "3", "--world-size", "48"], "does not divide"),
+        (["--virtual-stages", "2"], "needs a pipeline"),
+        (["--device", "l40s"], "holds no micro-batch"),
+        (["--steps", "1e9"], "over the limit of 10,000 steps"),
+        (["--output", "picture.txt"], "end it in .png"),
+    ],
+)
+def test_simulate_refuses_bad_flags(table, capsys, flags, message):
+    assert main(["simulate", table, *flags]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_simulate_takes_measured_costs_only_for_their_own_model(table, capsys):
+    Profile(shape=load_model("qwen3-vl-8b").shape, cost=COST, device="test").save("profile.json")
+    flags = [table, *SMALL, "--skip-megatron", "--profile", "profile.json"]
+    assert simulate(capsys, *flags)["problem"]["cost"]["seconds_per_token"] == COST.seconds_per_token
+    assert main(["simulate", *flags, "--model", "qwen3-vl-2b"]) == 2
+    assert "measured with layers = 36" in capsys.readouterr().err
+
+
+def test_simulate_reads_a_manifest_and_its_index(tmp_path, capsys):
+    from megatron_dhp.demo.tiny import write_tiny_model
+
+    turns = [[{"role": "user", "content": "a " * n}, {"role": "assistant", "content": "b"}] for n in (5, 50, 500)]
+    (tmp_path / "data.jsonl").write_text("".join(json.dumps({"messages": turn}) + "\n" for turn in turns))
+    flags = ["--model", write_tiny_model(str(tmp_path / "model")), *SMALL, "--skip-megatron"]
+    from_manifest = simulate(capsys, tmp_path / "data.jsonl", *flags, "--index-workers", 1)
+    (index,) = tmp_path.glob(".dhp-index/*.index")
+    assert simulate(capsys, index, *flags) == from_manifest
+
+
+TEXT = {"num_hidden_layers": 4, "hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 8}
+TEXT |= {"vocab_size": 1000}
+VISION = {"depth": 2, "hidden_size": 64, "intermediate_size": 128, "patch_size": 16, "spatial_merge_size": 2}
+HYBRID = {**TEXT, "linear_num_key_heads": 16, "layer_types": ["linear_attention"] * 3 + ["full_attention"]}
+
+
+@pytest.mark.parametrize(
+    ("config", "hosts", "reason"),
+    [
+        ({**TEXT, "model_type": "llama"}, ["pretrain_vlm.py", "pretrain_gpt.py", "Megatron-Bridge"], None),
+        ({**TEXT, "model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2}, ["gpt.py", "Bridge"], None),
+        ({**TEXT, "model_type": "deepseek_v3", "kv_lora_rank": 64}, [], "multi-latent attention"),
+        ({"model_type": "qwen3_5", "text_config": HYBRID, "vision_config": VISION}, [], "linear attention"),
+        ({"model_type": "qwen3_vl_moe", "text_config": TEXT, "vision_config": VISION}, [], "use a dense Qwen3-VL"),
+        (
+            {"model_type": "gpt2", "n_layer": 2, "n_embd": 256, "n_head": 4, "vocab_size": 1000},
+            ["gpt.py", "Bridge"],
+            None,
+        ),
+    ],
+    ids=lambda value: value["model_type"] if isinstance(value, dict) else "",
+)
+def test_any_config_is_priced_and_only_those_that_train_get_flags(table, capsys, config, hosts, reason):
+    Path("config.json").write_text(json.dumps(config))
+    Path(table).write_text("duration,text_tokens\n3,20\n40,20\n")
+    flags = [table, *SMALL, "--skip-megatron", "--model", "config.json"]
+    result = simulate(capsys, *flags)
+    assert result["results"]["default"]["step_seconds"] > 0
+    assert all(host.endswith(end) for host, end in zip(result["hosts"], hosts, strict=True))
+    assert bool(result["flags"]) == bool(hosts)
+    if reason:
+        assert reason in result["notes"][-1]
+
+
+def test_the_encoder_is_priced_by_the_datas_frames(table, capsys):
+    Path(table).write_text("width,height\n640,320\n")
+    assert simulate(capsys, table, *SMALL, "--skip-megatron")["problem"]["cost"]["patches_per_frame"] == 40 * 20
