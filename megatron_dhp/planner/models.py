@@ -87,12 +87,17 @@ def frame_patches(encoder: Encoder, tokens_per_frame: int = TOKENS_PER_FRAME) ->
 
 def _model(name: str, checkpoint: Checkpoint) -> Model:
     text, encoder = checkpoint.text, registry.encoder_of(checkpoint)
-    hidden, heads = text.count("hidden_size"), text.count("num_attention_heads")
+    hidden, heads = (
+        text.count("hidden_size", "n_embd", "d_model"),
+        text.count("num_attention_heads", "n_head", "n_heads"),
+    )
     experts = text.count("num_experts", "num_local_experts", "n_routed_experts", default=0)
     expert_width = text.count("moe_intermediate_size", default=0) if experts else 0
     dimensions = {
-        "layers": text.count("num_hidden_layers"),
-        "ffn_hidden": text.count("intermediate_size", default=expert_width or None),
+        "layers": text.count("num_hidden_layers", "n_layer", "n_layers", "num_layers"),
+        "ffn_hidden": text.count(
+            "intermediate_size", "ffn_hidden_size", "ffn_dim", "n_inner", default=expert_width or 4 * hidden
+        ),
         "kv_heads": text.count("num_key_value_heads", default=heads),
         "head_dim": text.count("head_dim", default=hidden // heads),
         "vocab": text.count("vocab_size"),
@@ -103,7 +108,7 @@ def _model(name: str, checkpoint: Checkpoint) -> Model:
             hidden=hidden,
             heads=heads,
             moe_ffn_hidden=expert_width,
-            gated_mlp=text.get("hidden_act") not in _UNGATED_ACTIVATIONS,
+            gated_mlp=text.get("hidden_act", text.get("activation_function")) not in _UNGATED_ACTIVATIONS,
             vision=vision_shape(encoder, frame_patches(encoder)) if encoder else None,
             **dimensions,  # type: ignore[arg-type]
         )
