@@ -22,6 +22,8 @@ class Reference:
         if videos:
             options.update(videos=[frames for frames, _ in videos], video_metadata=[facts for _, facts in videos])
         text = self.processor.apply_chat_template(messages, tokenize=False)
+        # Some releases of transformers leave these two markers around a video, whose frames have their own.
+        text = text.replace("<|vision_start|><|video_pad|><|vision_end|>", "<|video_pad|>")
         inputs = self.processor(text=[text], images=images or None, return_tensors="pt", **options)
         ids = inputs["input_ids"]
         if self.config.model_type == "internvl":
@@ -36,7 +38,7 @@ class Reference:
         pixels = [next(rows[part["type"]]) for part in parts if part["type"] != "text"]
         return ids[0], positions[:, 0], torch.cat(pixels) if pixels else None
 
-    def check(self, corpus, index, messages, root, **options):
+    def check(self, corpus, index, messages, root, atol=0, **options):
         ids, positions, pixels = self(messages, root, **options)
         sample = corpus.sample(index)
         np.testing.assert_array_equal(sample.tokens, ids)
@@ -54,4 +56,4 @@ class Reference:
                 corpus.processor.normalize(torch.from_numpy(array)[None], torch.float32, frame.video)
                 for array, frame in zip(decoded, sample.frames, strict=True)
             ]
-            torch.testing.assert_close(torch.cat(ours), pixels, rtol=0, atol=0)
+            torch.testing.assert_close(torch.cat(ours), pixels, rtol=0, atol=atol)

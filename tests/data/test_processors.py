@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from transformers import Qwen3VLVideoProcessor
 
 from megatron_dhp.data.processors import load_processor
 from megatron_dhp.data.settings import DataSettings
@@ -115,6 +116,8 @@ def test_settings_override_the_checkpoint(family, settings, options, tmp_path, c
 def test_a_processor_that_transformers_saved_with_other_settings(family, tmp_path):
     folder = write_tiny_model(tmp_path / "model", family)
     changes = {"cap_pixels_per_frame": True, "max_video_tokens": 9} if family == "qwen3_vl" else {"num_frames": 5}
+    if family == "qwen3_vl" and not hasattr(Qwen3VLVideoProcessor, "cap_pixels_per_frame"):
+        changes = {}  # this release of transformers does not know them
     edit_json(folder / "video_preprocessor_config.json", image_mean=[0.1, 0.2, 0.3], resample=2, fps=None, **changes)
     if family == "qwen3_vl":
         edit_json(folder / "video_preprocessor_config.json", fps=3)
@@ -124,7 +127,9 @@ def test_a_processor_that_transformers_saved_with_other_settings(family, tmp_pat
     assert load_processor(saved).digest == load_processor(folder).digest
 
     case = messages(write_image(tmp_path / "a.png", 90, 170).name, write_video(tmp_path / "a.mp4", 31, (160, 192)).name)
-    Reference(saved).check(corpus_of(tmp_path, [{"messages": case}], load_processor(saved)), 0, case, tmp_path)
+    corpus = corpus_of(tmp_path, [{"messages": case}], load_processor(saved))
+    # Older torchvision resizes bilinearly in floats on some processors, which moves a value by one level in 255.
+    Reference(saved).check(corpus, 0, case, tmp_path, atol=0 if torch.__version__ >= "2.12" else 0.018)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -1,12 +1,14 @@
 """A row's sampling keys give what the family's own loader gives, or are refused."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from qwen_vl_utils import vision_process
 
-from megatron_dhp.data.conversation import Conversation, Medium, Sampling, Turn
+from megatron_dhp.data.conversation import Medium, Sampling
 from megatron_dhp.data.media.files import MediaInfo
 from megatron_dhp.data.processors import load_processor
 from megatron_dhp.data.settings import DataSettings
@@ -19,7 +21,7 @@ CLIP, PHOTO = MediaInfo(360, 640, 207, 25), MediaInfo(333, 700)
 
 def show(processor, info, **keys):
     medium = Medium("video" if info.fps else "image", "a", sampling=Sampling(**keys))
-    return processor.show(Conversation(turns=[Turn("user", [medium])], extras={}, unused=set()), [info])[0]
+    return processor.show(SimpleNamespace(media=[medium]), [info])[0]
 
 
 @pytest.fixture(scope="module")

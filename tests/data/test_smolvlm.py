@@ -31,7 +31,7 @@ def check(folder, cases, root, settings=None, **options):
         media = {"images": [[Image.open(root / part["image"]) for part in parts if "image" in part]]}
         if videos := [load_video(str(root / part["video"]), backend="pyav") for part in parts if "video" in part]:
             frames, facts = map(list, zip(*videos, strict=True))
-            media = {"videos": frames, "video_metadata": facts, "do_sample_frames": True}
+            media = {"videos": [frames], "video_metadata": facts, "do_sample_frames": True}
         typed = [
             {**turn, "content": [{"type": "text", "text": turn["content"]}]}
             if isinstance(turn["content"], str)

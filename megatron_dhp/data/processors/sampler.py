@@ -108,17 +108,17 @@ class MediaSampler(ABC):
         count = self.frame_count(medium, info)
         return self.show_video(medium, info, min(count, frame_cap or count))._replace(video=True)
 
-    def rate_of(self, medium: Medium, info: MediaInfo) -> FrameRate:
+    def rate_of(self, medium: Medium) -> FrameRate:
         """`frame_rate`, with what the row says of this video."""
         row, rate = medium.sampling, self.frame_rate
-        # A file that keeps its own time has no use for the rate at which it was saved, so the row means the other.
-        fps = row.sample_fps or (medium.fps if medium.fps != info.fps else None)
         limits = (rate.fewest, rate.most)
         fewest, most = narrowed(limits, row.nframes or row.min_frames, row.nframes or row.max_frames)
-        return replace(rate, fps=fps or rate.fps, fewest=fewest, most=most)
+        return replace(rate, fps=row.sample_fps or rate.fps, fewest=fewest, most=most)
 
     def frame_count(self, medium: Medium, info: MediaInfo) -> int:
-        return self.rate_of(medium, info).count(info)
+        # Frames that are wanted at the rate at which they were saved are all taken, whatever the rounding.
+        sampled_already = medium.sampling.sample_fps == info.fps
+        return self.rate_of(medium).count(info._replace(fps=None) if sampled_already else info)
 
     def shrunk_to(self, medium: Medium, info: MediaInfo) -> Size | None:
         """The size of a video's frames, if a budget for all of them together made them smaller."""

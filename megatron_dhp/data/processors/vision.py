@@ -52,12 +52,12 @@ class VisionProcessor(Processor):
     def frame_caps(self, conversation: Conversation, infos: Sequence[MediaInfo]) -> tuple[int, int]:
         """The lowest `frame_cap` to which the sample may be thinned, and the one at which it is whole."""
         videos = [each for each in zip(conversation.media, infos, strict=True) if each[0].kind == "video"]
-        fewest = max((self.sampler.rate_of(*video).fewest for video in videos), default=0)
+        fewest = max((self.sampler.rate_of(medium).fewest for medium, _ in videos), default=0)
         return fewest, max((self.sampler.frame_count(*video) for video in videos), default=0)
 
     def remarks(self, medium: Medium, info: MediaInfo) -> list[str]:
         """What the user should know of how a medium is sampled. Each completes "12 samples ..."."""
-        rate, row = self.sampler.rate_of(medium, info), medium.sampling
+        rate, row = self.sampler.rate_of(medium), medium.sampling
         if rate.wanted(info) > rate.most == self.sampler.frame_rate.most and not (row.nframes or row.max_frames):
             return [f"with a video held to {rate.most} frames (--video-max-frames), spread over all of it"]
         return []

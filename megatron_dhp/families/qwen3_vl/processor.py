@@ -80,11 +80,11 @@ class Qwen3VLSampler(MediaSampler):
 
     def frame_count(self, medium: Medium, info: MediaInfo) -> int:
         """A row that says how to sample gets whole pairs, rounded as qwen-vl-utils rounds."""
-        row, rate, depth = medium.sampling, self.rate_of(medium, info), self.depth
+        row, rate, depth = medium.sampling, self.rate_of(medium), self.depth
         if row.nframes:
             return min(max(round(row.nframes / depth), 1) * depth, info.pictures)
-        if info.fps is None or not any(key in FRAME_KEYS for key in row.given()):
-            return rate.count(info)
+        if info.fps in (None, row.sample_fps) or not any(key in FRAME_KEYS for key in row.given()):
+            return super().frame_count(medium, info)
         count = replace(rate, fewest=rate.fewest + -rate.fewest % depth).count(info)
         return count - count % depth or count
 
@@ -92,7 +92,7 @@ class Qwen3VLSampler(MediaSampler):
         size, depth = self._frame_size(medium, info), self.depth
         chosen = np.linspace(0, info.pictures - 1, count).round().astype(int).tolist()
         chosen += chosen[-1:] * (-count % depth)
-        times, firsts = info.seconds(chosen, self.rate_of(medium, info).fps), range(0, len(chosen), depth)
+        times, firsts = info.seconds(chosen, self.rate_of(medium).fps), range(0, len(chosen), depth)
         text = "".join(f"<{(times[n] + times[n + depth - 1]) / 2:.1f} seconds>{START}{VIDEO}{END}" for n in firsts)
         return Shown(text, [self._view(tuple(chosen[n : n + depth]), size) for n in firsts])
 

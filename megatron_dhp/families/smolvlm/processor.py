@@ -89,7 +89,7 @@ class SmolVLMSampler(MediaSampler):
     def show_video(self, medium: Medium, info: MediaInfo, count: int) -> Shown:
         from num2words import num2words
 
-        rate = self.rate_of(medium, info)
+        rate = self.rate_of(medium)
         fps = info.fps or rate.fps
         duration, first, last = info.pictures / fps, 0, info.pictures - 1
         if duration - 2 * _SKIPPED_SECONDS > rate.most * rate.fps:
