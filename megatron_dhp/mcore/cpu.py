@@ -202,9 +202,18 @@ def _to_host(original: Callable[..., Any], tensor: Any, as_numpy: bool = False, 
     return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
 
 
+def _exact_norm(
+    original: Callable[..., Any], chunk_size: int, flag: object, tensor_lists: list[list[torch.Tensor]], *args: object
+) -> tuple[torch.Tensor, None]:
+    """The CPU's fp32 `norm` keeps a running sum, which falls 0.3% short over a real model's embedding."""
+    squares = sum(tensor.norm(dtype=torch.float64).item() ** 2 for tensors in tensor_lists for tensor in tensors)
+    return torch.tensor([squares**0.5], dtype=torch.float32), None
+
+
 _NEEDS_DEVICE = "it needs a CUDA device"
 _HOOKS = (
     GLOO_HOOK,
+    Hook("megatron.core.optimizer.clip_grads:l2_norm_impl", _exact_norm, "it rounds too much on a CPU"),
     Hook("megatron.core.transformer.moe.moe_utils:maybe_move_tensor_to_cpu", _to_host, "it converts only CUDA tensors"),
     Hook("megatron.training.training:initialize_megatron", initialize_without_cuda, "it demands CUDA"),
     Hook("megatron.training.initialize:_compile_dependencies", _compile_data_helpers, "it builds CUDA kernels"),
