@@ -40,7 +40,7 @@ def main(argv: Sequence[str]) -> int:
         decode=arguments.decode,
     )
     for line in corpus.problems():
-        print(line.encode(errors="backslashreplace").decode())
+        print(line)
     sizes = SizeTable(corpus.sizes(np.arange(len(corpus))))
     print(*corpus.summary("left out"), *_histogram(sizes.tokens), sep="\n", flush=True)
     if not arguments.hf_model:

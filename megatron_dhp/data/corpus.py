@@ -1,7 +1,6 @@
 """Manifests as one indexed collection of samples, whose sizes are known before anything is decoded."""
 
 import hashlib
-import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,7 +12,9 @@ import torch
 from typing_extensions import Self
 
 from megatron_dhp.batch.sample import Sample
-from megatron_dhp.data.index.cache import Source, media_root, open_index
+from megatron_dhp.data.blend import check_weights, manifests_of
+from megatron_dhp.data.index.cache import open_index
+from megatron_dhp.data.index.source import Source
 from megatron_dhp.data.order import stream_order
 from megatron_dhp.data.processors import Processor, VisionProcessor
 from megatron_dhp.data.selection import Limit, Selection, select
@@ -94,8 +95,10 @@ class Corpus:
                 with self._single_threaded_in_worker():
                     decoded = processor.pixel_format(shown.video).cut(list(own.values()), read, targets)
             except DHPError as error:
+                selection.source.refuse_replaced_media(row, unless_broken=True)
                 raise BrokenMediaError(f"{self.name(index)}: {error}") from None
             pixels.update(zip(own, decoded, strict=True))
+        selection.source.refuse_replaced_media(row)
         if len(pixels) != len(asked):
             raise IndexError(f"frames {sorted(asked - pixels.keys())} of a sample with {first}")
         return [pixels[int(number)] for number in frames]
@@ -116,7 +119,7 @@ class Corpus:
         for part in parts:
             if not len(part.kept):
                 raise DHPError(
-                    f"{name} holds no usable sample of the {len(part.source.index):,} in {part.source.manifest}: "
+                    f"{name} holds no usable sample of the {part.rows:,} in {part.source.manifest}: "
                     "make it larger, or add samples"
                 )
         return type(self)(parts, self._weights, self.processor, self._limit_name)
@@ -197,7 +200,8 @@ def open_corpus(
 ) -> Corpus:
     """Opens (weight, path) pairs, and builds the indexes that are missing or out of date.
 
-    A weight is a manifest's share of the stream; if all are None, shares follow the numbers of samples. `limit`
+    A path may be one of InternVL's meta files, which stands for the manifests that it lists.
+    A weight is a path's share of the stream; if all are None, shares follow the numbers of samples. `limit`
     tells which sizes fit, and `limit_name` completes "too long for ...". `check_media` looks for changed media
     files, at one stat each: a rank that opens after another has checked can leave it off.
     """
@@ -217,16 +221,15 @@ def survey_corpus(
     decode: bool = False,
 ) -> Corpus:
     """As `open_corpus`, but leaves out bad and over-long samples whatever the settings say."""
-    if not manifests:
-        raise DHPError("no manifest was given: name a JSON or JSONL file of conversations")
+    check_weights(manifests)
+    selections: list[Selection] = []
+    weights: list[float] = []
     for weight, path in manifests:
-        if (weight is None) != (manifests[0][0] is None) or not (weight is None or 0 < weight < math.inf):
-            raise DHPError(f"the weight of {path} is {weight}: give every manifest a weight above 0, or give none")
-    selections = []
-    for _, path in manifests:
-        manifest = os.path.expanduser(path)
-        index = open_index(manifest, processor, settings, progress=progress, check_media=check_media, decode=decode)
-        source = Source(manifest, media_root(manifest, settings), index)
-        selections.append(select(source, processor, settings, limit, progress))
-    weights = [weight or len(selection.kept) for (weight, _), selection in zip(manifests, selections, strict=True)]
+        counts = []
+        for manifest in manifests_of(path, settings, has_tiles="image_max_tiles" in processor.sampling_settings):
+            index = open_index(manifest, processor, settings, progress=progress, check_media=check_media, decode=decode)
+            share = min(1, manifest.repeats)
+            selections.append(select(Source(manifest, index), share, processor, settings, limit, progress))
+            counts.append(len(selections[-1].kept) * max(1, manifest.repeats))
+        weights += [weight * (count / (sum(counts) or 1)) for count in counts] if weight else counts
     return Corpus(selections, weights, processor, limit_name)

@@ -1,8 +1,10 @@
 """Finds the records of a JSON or JSONL manifest without holding the file in memory."""
 
+import codecs
 import hashlib
 import json
 import mmap
+import os
 import re
 import tempfile
 from collections import Counter
@@ -26,13 +28,15 @@ _SCALAR = re.compile(_STRING + rb"|[^,\]\n]+", re.DOTALL)
 _LINE = re.compile(rb"[^\r\n]*")
 _OPENS_ALONE = re.compile(rb"\{[ \t]*[\r\n]")
 _BLOCK = 2**20
+_TOO_LARGE = f"the sample is over the limit of {MAX_RECORD_BYTES >> 20} MiB: split it, and keep media in files"
 
 
 class Record(NamedTuple):
     line: int
     entry: int  # its place in a JSON array, from 1, since the array may be all on one line; 0 in JSONL
-    offset: int  # in bytes; -1 where the file is not UTF-8, so that the index has to keep the text
-    text: bytes  # cut one byte past the limit, which `parse_record` then refuses
+    offset: int  # in the file's own bytes, as is the length
+    length: int
+    text: bytes  # in UTF-8; cut one byte past the limit, which `parse_record` then refuses
 
 
 def record_name(path: str, line: int, entry: int) -> str:
@@ -43,37 +47,52 @@ def record_digest(text: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little", signed=True)
 
 
+def manifest_encoding(path: str) -> str:
+    with open(path, "rb") as file:
+        start = file.read(4)
+    pieces, encoding = decode([start], "ignore")
+    if start.startswith((b"\x1f\x8b", b"PK\x03\x04", b"PAR1")) or "\0" in "".join(pieces):
+        raise DHPError(f"{path} is compressed, binary or in a rare encoding: give a JSON or JSONL file in UTF-8")
+    return codecs.lookup(encoding).name
+
+
 def scan_records(path: str) -> Iterator[Record]:
     """Every record with its place, unparsed, so that one bad record does not hide the others."""
+    encoding = manifest_encoding(path)
+    if not os.path.getsize(path):
+        return
     with ExitStack() as stack:
         file: IO[bytes] = stack.enter_context(open(path, "rb"))
-        start = file.read(4)
-        if start.startswith((b"\x1f\x8b", b"PK\x03\x04", b"PAR1")):
-            raise DHPError(f"{path} is compressed or binary: give a plain JSON or JSONL file")
-        if not start:
-            return
-        if recoded := decode([start], "ignore")[1] != "utf-8":
-            file.seek(0)
+        if encoding != "utf-8":
             blocks = iter(partial(file.read, _BLOCK), b"")
             file = stack.enter_context(tempfile.TemporaryFile())
-            _recode(path, blocks, file)
+            _recode(path, blocks, encoding, file)
         data = stack.enter_context(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        lines = _LineCounter(data)
+        cursor = _Cursor(data, encoding)
         first = _skip(_SPACE, data, 0)
         is_array = data[first : first + 1] == b"["
-        spans = _values(data, first, is_array) if is_array or _OPENS_ALONE.match(data, first) else _lines(data, first)
+        is_spread = is_array or _OPENS_ALONE.match(data, first)
         try:
-            for entry, (begin, end) in enumerate(spans, 1):
+            for entry, (begin, end) in enumerate(_values(data, first, is_array) if is_spread else _lines(data, first)):
                 text = data[begin : min(end, begin + MAX_RECORD_BYTES + 1)]
-                yield Record(lines.at(begin), entry if is_array else 0, -1 if recoded else begin, text)
+                cursor.move_to(begin)
+                yield Record(cursor.line, entry + 1 if is_array else 0, cursor.offset, cursor.length_of(text), text)
         except _Malformed as error:
             reason, offset = error.args
-            raise DHPError(f"{path}:{lines.at(offset)}: {reason}") from None
+            cursor.move_to(offset)
+            raise DHPError(f"{path}:{cursor.line}: {reason}") from None
+
+
+def read_record(path: str, offset: int, length: int, encoding: str) -> bytes:
+    """The `text` of a record from its place in the file."""
+    with open(path, "rb", buffering=0) as file:  # afresh, since forks would share a file's position
+        file.seek(offset)
+        return file.read(length).decode(encoding, "replace").encode()
 
 
 def parse_record(text: bytes) -> Json:
     if len(text) > MAX_RECORD_BYTES:
-        raise DHPError(f"the sample is over the limit of {MAX_RECORD_BYTES >> 20} MiB: keep media in files")
+        raise DHPError(_TOO_LARGE)
     try:
         if text.count(b"[") + text.count(b"{") > MAX_NESTING:
             _value_end(text, 0)
@@ -83,7 +102,7 @@ def parse_record(text: bytes) -> Json:
     except UnicodeDecodeError as error:
         raise DHPError(f"byte {error.start + 1} of the sample is not UTF-8: save the manifest as UTF-8") from None
     except json.JSONDecodeError as error:
-        raise DHPError(f"not valid JSON ({error.msg}: character {error.pos + 1} of the sample)") from None
+        raise DHPError(f"not valid JSON ({error.msg}: character {error.pos + 1}): correct or remove it") from None
     except (ValueError, RecursionError) as error:
         raise DHPError(f"not valid JSON ({error})") from None
 
@@ -103,26 +122,31 @@ def _mapping(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_mapping, strict=False)  # a tab or newline in a string is harmless
 
 
-class _LineCounter:
-    """Line numbers of offsets that only grow."""
+class _Cursor:
+    """Follows a scan of UTF-8 `data`, with the line and the offset in the file that it was made from."""
 
-    def __init__(self, data: mmap.mmap) -> None:
-        self._data, self._offset, self._line = data, 0, 1
-        self._newline = b"\n" if data.find(b"\n") >= 0 else b"\r"
+    def __init__(self, data: mmap.mmap, encoding: str) -> None:
+        self.line, self.offset = 1, 0
+        self._data, self._encoding, self._place, self._released = data, encoding, 0, 0
 
-    def at(self, offset: int) -> int:
-        for start in range(self._offset, offset, _BLOCK):
-            self._line += self._data[start : min(offset, start + _BLOCK)].count(self._newline)
-        self._offset = offset
-        return self._line
+    def length_of(self, text: bytes) -> int:
+        return len(text if self._encoding == "utf-8" else text.decode(errors="ignore").encode(self._encoding))
+
+    def move_to(self, place: int) -> None:
+        passed = self._data[self._place : place]
+        self.line += passed.count(b"\n") + passed.count(b"\r") - passed.count(b"\r\n")
+        self.offset += self.length_of(passed)
+        self._place = place
+        if place - self._released > 2 * _BLOCK:  # else every page that was read would count as this process's memory
+            self._data.madvise(mmap.MADV_DONTNEED, self._released, place - place % _BLOCK - self._released)
+            self._released = place - place % _BLOCK
 
 
-def _recode(path: str, blocks: Iterator[bytes], target: IO[bytes]) -> None:
+def _recode(path: str, blocks: Iterator[bytes], encoding: str, target: IO[bytes]) -> None:
     try:
-        target.writelines(piece.encode() for piece in decode(blocks)[0])
+        target.writelines(piece.encode() for piece in codecs.iterdecode(blocks, encoding))
     except UnicodeError:
         raise DHPError(f"{path} starts as UTF-16 but does not go on so: save it as UTF-8") from None
-    target.write(b"\n")
     target.flush()
 
 
@@ -156,7 +180,7 @@ def _values(data: mmap.mmap, offset: int, is_array: bool) -> Iterator[tuple[int,
 
 def _value_end(data: bytes | mmap.mmap, start: int) -> int:
     depth = 0
-    for match in _NEXT_MARK.finditer(data, start):
+    for match in _NEXT_MARK.finditer(data, start, start + MAX_RECORD_BYTES):
         if match[1] is None:
             continue
         if match[1] == b'"':
@@ -166,4 +190,6 @@ def _value_end(data: bytes | mmap.mmap, start: int) -> int:
             raise _Malformed(f"the sample nests deeper than the limit of {MAX_NESTING} levels", start)
         if depth <= 0:
             return match.end()
+    if len(data) - start > MAX_RECORD_BYTES:
+        raise _Malformed(f"a quote or bracket never closes, or {_TOO_LARGE}", start)
     raise _Malformed("not valid JSON (a quote or bracket in the sample never closes)", start)

@@ -4,13 +4,13 @@ import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import TypeAlias
 
 import numpy as np
 from typing_extensions import Self
 
-from megatron_dhp.data.index.cache import Source
+from megatron_dhp.data.index.source import Source
+from megatron_dhp.data.index.store import RULES
 from megatron_dhp.data.processors import Processor, VisionProcessor
 from megatron_dhp.data.settings import DataSettings
 from megatron_dhp.data.workers import map_in_chunks, progress_bar
@@ -31,6 +31,7 @@ class Selection:
     """The rows of one manifest, sorted into kinds. Each array of rows ascends."""
 
     source: Source
+    rows: int  # those that are used at all, from the first
     kept: np.ndarray  # the thinned among them
     bad: np.ndarray
     long: np.ndarray  # even when thinned, if that was asked for
@@ -48,7 +49,7 @@ class Selection:
 
     def part(self, begin: float, end: float) -> Self:
         """Cut by rows of the manifest, so that skipping a sample moves no other from one part to the next."""
-        first, last = np.searchsorted(self.kept, [round(share * len(self.source.index)) for share in (begin, end)])
+        first, last = np.searchsorted(self.kept, [round(share * self.rows) for share in (begin, end)])
         return replace(self, kept=self.kept[first:last])
 
     def frame_cap(self, row: int) -> int | None:
@@ -85,12 +86,20 @@ class Selection:
         notes = {text: (len(rows), rows[0]) for text, rows in groups.items() if len(rows)}
         for text, (count, first) in {**notes, **self.source.index.header["notes"]}.items():
             yield f"{count:,} {text} (first: {self.source.name(first)})"
+        if shrunk := sorted(self.source.index.header["shrunk"], key=lambda entry: entry[0] * entry[1]):
+            heights, widths, counts, firsts = zip(*shrunk, strict=True)
+            middle = int(np.searchsorted(np.cumsum(counts), sum(counts) / 2))
+            yield (
+                f"{sum(counts):,} video(s) shrunk to fit --video-max-pixels: the median to {widths[middle]} x "
+                f"{heights[middle]}, the smallest to {widths[0]} x {heights[0]} ({self.source.name(firsts[0])})"
+            )
 
 
 def select(
-    source: Source, processor: Processor, settings: DataSettings, limit: Limit | None, progress: bool
+    source: Source, share: float, processor: Processor, settings: DataSettings, limit: Limit | None, progress: bool
 ) -> Selection:
-    sizes = SizeTable(source.index.sizes)
+    """Sorts the first `share` of the rows by whether they are sound and fit, and thins those that then would."""
+    sizes = SizeTable(source.index.sizes[: int(len(source.index) * share)])
     sound = sizes.tokens > 0
     usable = sound.copy()
     if limit is not None:
@@ -104,7 +113,8 @@ def select(
     saved = table["frame_cap"] > 0
     usable[long[saved]] = True
     kept, bad, found = np.flatnonzero(usable), np.flatnonzero(~sound), table[saved]
-    return Selection(source, kept, bad, long[~saved], long[saved], found["frame_cap"], SizeTable(found["fitting"]))
+    thinned_sizes = SizeTable(found["fitting"])
+    return Selection(source, len(sizes), kept, bad, long[~saved], long[saved], found["frame_cap"], thinned_sizes)
 
 
 def _fits(limit: Limit, sizes: np.ndarray) -> np.ndarray:
@@ -115,7 +125,7 @@ def _thin(
     source: Source, rows: np.ndarray, processor: VisionProcessor, limit: Limit, workers: int | None, progress: bool
 ) -> np.ndarray:
     """A `_THINNING` for each row. It is cached, and its two sizes show whether it is right for another limit too."""
-    key = hashlib.sha256(source.index.header["digest"].encode() + rows.tobytes()).hexdigest()[:16]
+    key = hashlib.sha256(f"{RULES} {source.index.header['digest']}".encode() + rows.tobytes()).hexdigest()[:16]
     path = source.index.path.with_suffix(f".{key}.thinned")
     table, stale = np.zeros(len(rows), _THINNING), np.ones(len(rows), bool)
     with suppress(OSError, ValueError):
@@ -124,7 +134,11 @@ def _thin(
         thinned = table["frame_cap"] > 0
         stale[thinned] |= ~_fits(limit, table["fitting"][thinned])
     if stale.any():
-        search, found = partial(_most_frames, source, processor, limit), []
+        found = []
+
+        def search(chunk: list[int]) -> list[tuple[int, SampleSize, SampleSize]]:
+            return [_most_frames(source, processor, limit, row) for row in chunk]
+
         with (
             closing(map_in_chunks(search, iter(rows[stale].tolist()), workers, source.name)) as chunks,
             progress_bar("thinning over-long videos", int(stale.sum()), progress) as bar,
@@ -147,7 +161,7 @@ def _most_frames(
     low, high = processor.frame_caps(conversation, infos)
     while low < high:
         middle = (low + high) // 2
-        size = processor.measure(conversation, infos, middle)
+        (size,) = processor.measure([processor.draft(conversation, infos, middle)])
         if _fits(limit, np.array([size], np.int64))[0]:
             cap, fitting, low = middle, size, middle + 1
         else:

@@ -4,8 +4,7 @@ import argparse
 from dataclasses import dataclass
 from typing import Annotated, Literal, TypeAlias
 
-from megatron_dhp.config.flags import FlagSettings, Help, number  # noqa: F401
-from megatron_dhp.config.refusals import flag  # noqa: F401
+from megatron_dhp.config.flags import FlagSettings, Help
 from megatron_dhp.config.values import Between, Count, PathText
 
 _Rate: TypeAlias = Annotated[float, Between(1e-6, 1e6)]

@@ -91,20 +91,16 @@ class Ahead(Generic[Key, Result]):
 
 
 def map_in_chunks(
-    function: Callable[[Item], Result],
+    work: Callable[[list[Item]], list[Result]],
     items: Iterator[Item],
     workers: int | None,
     name: Callable[[Item], str],
     size: Callable[[Item], int] = lambda _: 0,
 ) -> Generator[tuple[list[Item], list[Result]], None, None]:
-    """Chunks of items with their results, in order. Close the generator to stop the workers early.
+    """Chunks of items with the results of `work`, in order. Close the generator to stop the workers early.
 
     `name` places an item in messages, and `size` gives its bytes, which bound how many are held at once.
     """
-
-    def work(chunk: list[Item]) -> list[Result]:
-        return list(map(function, chunk))
-
     workers = workers or _cores()
     chunks = _chunks(items, size)
     first = list(islice(chunks, workers))
@@ -165,6 +161,7 @@ def _start_worker(work: Callable[[Item], Result], parent: int) -> None:
     gc.freeze()  # collecting a device tensor that came with the fork would abort the worker
     gc.enable()  # under --manual-gc only the rank collects, and some PyAV releases leave cycles for every frame
     torch.set_num_threads(1)
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a rank may still finish a step and save; then it ends us
     threading.Thread(target=_die_with, args=(parent,), daemon=True).start()

@@ -30,10 +30,14 @@ CHATML_TOKENIZER: Document = {
 }
 _CHATML = """\
 {%- set marks = MARKS -%}
+{%- if tools -%}{{- "<|im_start|>tools\\n" ~ tools | tojson ~ "<|im_end|>\\n" -}}{%- endif -%}
 {%- for turn in messages -%}
     {{- "<|im_start|>" ~ turn.role ~ "\\n" -}}
     {%- for part in ([{"type": "text", "text": turn.content}] if turn.content is string else turn.content) -%}
         {{- part.text if part.type == "text" else marks[part.type] -}}
+    {%- endfor -%}
+    {%- for call in turn.tool_calls -%}
+        {{- "<tool_call>" ~ (call.function or call) | tojson ~ "</tool_call>" -}}
     {%- endfor -%}
     {{- "<|im_end|>\\n" -}}
 {%- endfor -%}

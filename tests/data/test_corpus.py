@@ -23,6 +23,7 @@ from tests.data.helpers import (
     pictures_of,
     text_of,
     video_record,
+    write_image,
     write_manifest,
     write_video,
 )
@@ -65,15 +66,37 @@ def test_thinning_keeps_as_many_frames_as_fit(family, long_tail, processors):
 def test_a_file_that_breaks_is_named_and_changes_no_size(long_tail, qwen):
     corpus = open_manifest(long_tail, qwen)
     before = text_of(corpus, 1)
-    for damage in (
-        lambda path: write_video(path, 5, codec="mpeg4", rate=2),
-        lambda path: path.write_text("x"),
-        os.remove,
-    ):
+    for damage in (lambda path: path.write_text("x"), os.remove):
         damage(long_tail.parent / "clip.mp4")
         assert text_of(corpus, 1) == before
         with pytest.raises(BrokenMediaError, match=r"train.jsonl:2: .*clip.mp4"):
             corpus.decode(1, [20])
+
+
+@pytest.mark.parametrize("size", [(64, 64), (96, 64)])
+def test_a_file_that_is_replaced_stops_the_job_and_cannot_be_masked(size, tmp_path, qwen):
+    def write(size, frames, number):
+        write_video(tmp_path / "clip.mp4", frames, size, codec="mpeg4")
+        write_image(tmp_path / "a.png", *size, number), write_image(tmp_path / "frames" / "2.png", *size, number)
+
+    write((64, 64), 60, 0), write_image(tmp_path / "frames" / "1.png")
+    corpus = corpus_of(tmp_path, [video_record(), llava("<image>", image="a.png"), video_record("frames")], qwen)
+    write(size, 5, 1)
+    for index, name in enumerate(["clip.mp4", "a.png", "2.png"]):
+        with pytest.raises(DHPError, match=rf"jsonl:{index + 1}: .*{name}' has changed") as failure:
+            pictures_of(corpus, index)
+        assert not isinstance(failure.value, BrokenMediaError)
+
+
+def test_a_nodes_own_copy_of_the_media_is_used_if_it_is_alike(tmp_path, qwen, monkeypatch):
+    monkeypatch.setattr("megatron_dhp.data.index.source._CLOCK_SLACK", 0)
+    names = [write_image(tmp_path / name).name for name in ("a.png", "b.png")]
+    expected = pictures_of(corpus_of(tmp_path, [llava("<image>", image=name) for name in names], qwen), 0)
+    os.utime(tmp_path / "a.png", (1e9, 1e9)), write_image(tmp_path / "b.png", 96)
+    later = open_corpus([(1, str(tmp_path / "train.jsonl"))], qwen, DataSettings(), check_media=False)
+    np.testing.assert_array_equal(pictures_of(later, 0), expected)
+    with pytest.raises(DHPError, match=r"b\.png' has changed"):
+        pictures_of(later, 1)
 
 
 def test_a_manifest_edited_during_the_run_is_noticed(long_tail, qwen):

@@ -10,20 +10,22 @@ from megatron_dhp.config.refusals import flag
 from megatron_dhp.data.settings import DataSettings
 from tests.data.helpers import write_image, write_video
 
-PAGE = (Path(__file__).parents[2] / "docs" / "data.md").read_text(encoding="utf-8")
+DOCS = Path(__file__).parents[2] / "docs"
+PAGE = (DOCS / "data.md").read_text(encoding="utf-8")
 
 
 def test_the_examples(tmp_path, checkpoints, monkeypatch):
     page = PAGE.replace("Qwen/Qwen3-VL-2B-Instruct", str(checkpoints["qwen3_vl"]))
-    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL))
+    bash, rows, meta, python = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
     monkeypatch.chdir(tmp_path)
-    Path("train.jsonl").write_text(blocks["json"])
+    Path("train.jsonl").write_text(rows), Path("meta.json").write_text(meta)
     Path("clips").mkdir()
     write_video("clips/a.mp4", 40), write_image(tmp_path / "a.jpg"), write_image(tmp_path / "b.jpg")
-    assert main(shlex.split(blocks["bash"])[1:]) == 0
-    exec(blocks["python"], names := {})
-    assert len(names["corpus"]) == 4 and names["sizes"].shape == (16, 3)
+    assert main(shlex.split(bash)[1:]) == 0 == main(shlex.split(bash.replace("train.jsonl", "meta.json"))[1:])
+    exec(python, names := {})
+    assert len(names["corpus"]) == 5 and names["sizes"].shape == (16, 3)
 
 
 def test_every_flag_is_documented():
-    assert [field.name for field in fields(DataSettings) if f"`{flag(field.name)}" not in PAGE] == []
+    pages = PAGE + (DOCS / "media.md").read_text(encoding="utf-8")
+    assert [field.name for field in fields(DataSettings) if f"`{flag(field.name)}" not in pages] == []

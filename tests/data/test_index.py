@@ -1,22 +1,35 @@
 """The cached index: when it is built, by how many at once, and what an interruption leaves."""
 
+import json
+import mmap
 import multiprocessing
 import os
 import shutil
 import signal
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from megatron_dhp.cli import main
 from megatron_dhp.data.corpus import open_corpus
-from megatron_dhp.data.index.store import VERSION
+from megatron_dhp.data.index.store import VERSION, SizeIndex
+from megatron_dhp.data.manifest import scan_records
 from megatron_dhp.data.media import reader
 from megatron_dhp.data.processors import load_processor
 from megatron_dhp.data.settings import DataSettings
 from megatron_dhp.errors import DHPError
-from tests.data.helpers import corpus_of, llava, open_manifest, video_record, write_image, write_manifest, write_video
+from tests.data.helpers import (
+    corpus_of,
+    llava,
+    open_manifest,
+    said,
+    video_record,
+    write_image,
+    write_manifest,
+    write_video,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 FORK = multiprocessing.get_context("fork")
@@ -97,10 +110,80 @@ def test_an_index_that_is_damaged_or_of_another_version_is_built_again(images, q
     expected = all_sizes(open_manifest(images, qwen))
     (path,) = images.parent.glob(".dhp-index/*.index")
     whole = path.read_bytes()
-    for content in (b"", whole[:-9], whole.replace(f'"version": {VERSION}'.encode(), b'"version": 0')):
+    for content in (
+        b"",
+        whole[:-9],
+        whole.replace(b'"rules"', b'"other"'),
+        whole.replace(f'"version": {VERSION}'.encode(), b'"version": 0'),
+    ):
         path.write_bytes(content)
         np.testing.assert_array_equal(all_sizes(open_manifest(images, qwen)), expected)
         assert path.read_bytes() == whole
+
+
+def edit_in_secret(manifest):
+    before = manifest.stat()
+    time.sleep(0.02)  # a tick of the file system's clock
+    manifest.write_text(manifest.read_text().replace("This.", "That."))
+    os.utime(manifest, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def test_an_edit_that_keeps_size_and_time_is_seen_and_a_faithful_copy_is_not_indexed_again(tmp_path, qwen):
+    manifest = write_manifest(tmp_path, [llava()])
+    open_manifest(manifest, qwen)
+    (index,) = tmp_path.glob(".dhp-index/*.index")
+    built = index.stat().st_ino
+    os.replace(shutil.copy2(manifest, tmp_path / "copy"), manifest)
+    assert said(open_manifest(manifest, qwen), 0) == "This.<|im_end|>" and index.stat().st_ino == built
+    edit_in_secret(manifest)
+    assert said(open_manifest(manifest, qwen), 0) == "That.<|im_end|>"
+
+
+def test_starting_again_helps_where_the_file_system_shows_no_change(tmp_path, qwen, monkeypatch):
+    monkeypatch.setattr(SizeIndex, "is_untouched", lambda *_: True)
+    open_manifest(manifest := write_manifest(tmp_path, [llava()]), qwen)
+    edit_in_secret(manifest)
+    with pytest.raises(DHPError, match="start the job again"):
+        open_manifest(manifest, qwen).sample(0)
+    assert said(open_manifest(manifest, qwen), 0) == "That.<|im_end|>"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_the_index_is_as_private_as_its_manifest_and_holds_no_text(encoding, tmp_path, processors):
+    (manifest := tmp_path / "train.jsonl").write_text(json.dumps(llava("Secret?", "Secret.")), encoding)
+    for mode, processor in zip((0o644, 0o600), processors.values(), strict=True):
+        manifest.chmod(mode)
+        assert said(open_manifest(manifest, processor), 0) == "Secret.<|im_end|>"
+        assert {path.stat().st_mode & 0o777 for path in tmp_path.glob(".dhp-index/*.index")} == {mode}
+    assert not any(b"Secret" in path.read_bytes() for path in tmp_path.glob(".dhp-index/*"))
+
+
+def test_scanning_keeps_no_pages_of_the_manifest(tmp_path):
+    def resident_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    manifest = write_manifest(tmp_path, [{"text": "x" * 2**16}] * 2**9)
+    before = resident_bytes()
+    assert max(resident_bytes() for _ in scan_records(str(manifest))) - before < manifest.stat().st_size / 3
+
+
+def test_the_summary_says_how_far_videos_were_shrunk(tmp_path, checkpoints):
+    write_video(tmp_path / "clip.mp4", 40, (128, 256), "mpeg4", rate=2)
+    settings = DataSettings(video_min_pixels=1, video_max_pixels=4 * 128 * 256)
+    records = [video_record(end=seconds) for seconds in (2, 8, 20, 8)]
+    corpus = corpus_of(tmp_path, records, load_processor(checkpoints["qwen3_vl"], settings))
+    assert [corpus.sample(index).frames[0].shape[1:] for index in range(3)] == [(128, 256), (64, 128), (32, 64)]
+    assert corpus.summary()[-1] == (
+        "  3 video(s) shrunk to fit --video-max-pixels: the median to 128 x 64, the smallest to 64 x 32 "
+        f"({tmp_path}/train.jsonl:3)"
+    )
+
+
+def test_the_command_refuses_a_model_that_training_refuses(images, checkpoints, tmp_path, capsys):
+    config = shutil.copytree(checkpoints["qwen3_vl"], tmp_path / "model") / "config.json"
+    config.write_text(json.dumps({**json.loads(config.read_text()), "model_type": "qwen3_vl_moe"}))
+    assert main(["index", str(images), "--hf-model", str(config.parent)]) == 2
+    assert "'qwen3_vl_moe', which no family trains" in capsys.readouterr().err
 
 
 def test_where_the_index_goes(images, qwen, tmp_path, monkeypatch):

@@ -17,6 +17,7 @@ FILES = {
     "files joined with their BOMs": (b"".join((line + "\n").encode("utf-8-sig") for line in LINES), "3"),
     "CR": ("\r".join(LINES).encode(), "3"),
     "UTF-16": ("\r\n".join(LINES).encode("utf-16"), "3"),
+    "UTF-16, big-endian array": (f"\ufeff[{','.join(LINES)}]".encode("utf-16-be"), "1 (entry 3)"),
     "array on one line": (json.dumps(RECORDS).encode(), "1 (entry 3)"),
     "indented array": (json.dumps(RECORDS, indent=2).encode("utf-8-sig"), "26 (entry 3)"),
     "trailing comma": (("[\n" + ",\n".join(LINES) + ",\n]\n").encode(), "4 (entry 3)"),
@@ -30,6 +31,7 @@ def test_forms_of_a_file(form, tmp_path, qwen):
     (tmp_path / "data.json").write_bytes(content)
     corpus = open_manifest(tmp_path / "data.json", qwen)
     assert len(corpus) == 3 and corpus.name(2) == f"{tmp_path}/data.json:{place}"
+    assert "Three" in text_of(corpus, 2)
     assert text_of(corpus, 0) == (
         '<|im_start|>user\nBrackets ]} and "quotes" \\<|im_end|>\n<|im_start|>assistant\né\u2028🙂<|im_end|>\n'
     )
@@ -44,6 +46,8 @@ def test_forms_of_a_file(form, tmp_path, qwen):
         (f"[{LINES[1]},\n{LINES[1][:-3]}".encode(), ":2: .*never closes"),
         (b"[]\n[]", ":2: text follows"),
         (b"[" * 10**6, ":1: .*nests deeper"),
+        (b'[{"text": "' + b"x" * MAX_RECORD_BYTES + b'"}]', ":1: .*over the limit of 16 MiB"),
+        (LINES[1].encode("utf-16-le"), "rare encoding"),
         (b"\x1f\x8b\x08\x00", "compressed"),
         (LINES[0].encode("cp1252", "ignore"), ":1: .*not UTF-8"),
     ],
@@ -53,35 +57,6 @@ def test_files_that_cannot_be_read(content, message, tmp_path, qwen):
     (tmp_path / "data.json").write_bytes(content)
     with pytest.raises(DHPError, match=message):
         open_manifest(tmp_path / "data.json", qwen)
-
-
-def test_layouts_agree(tmp_path, processors):
-    write_image(tmp_path / "a.png"), write_video(tmp_path / "clip.mp4")
-
-    def chat(content, **keys):
-        return {"messages": [{"role": "user", "content": content}, {"role": "assistant", "content": "This."}], **keys}
-
-    what = {"type": "text", "text": "What?"}
-    images = [
-        chat([{"type": "image", "image": "a.png"}, what]),
-        llava("<image>\nWhat?", image="a.png", video=None, id=7),
-        llava("<image>What?", image=["a.png"]),
-        chat("<image>What?", images=["a.png"], videos=[]),
-        chat([{"type": "image", "text": None}, what], images=["a.png"]),
-        chat([{"type": "text", "text": "<image>\nWhat?"}], images=["a.png"]),
-        chat([{"type": "image_url", "image_url": {"url": "a.png"}}, what]),
-        chat([{"image": "a.png"}, {"text": "What?"}]),
-    ]
-    videos = [
-        chat([{"type": "video", "path": "clip.mp4"}, what]),
-        video_record(),
-        llava("<image>\nWhat?", video="clip.mp4"),
-    ]
-    for processor in processors.values():
-        for records in (images, videos):
-            corpus = corpus_of(tmp_path, records, processor)
-            assert len({text_of(corpus, index) for index in range(len(records))}) == 1
-            assert corpus.sizes([0])[0, 1] > 0
 
 
 def test_every_bad_sample_is_named_with_its_line(tmp_path, qwen):
@@ -97,14 +72,14 @@ def test_every_bad_sample_is_named_with_its_line(tmp_path, qwen):
         ({"messages": [user]}, "no assistant turn"),
         ({"messages": [{**user, "role": "robot"}, answer]}, "role 'robot'"),
         ({"messages": [user, {**user, "role": "system"}, answer]}, "only the first"),
-        ({"messages": [user, {**answer, "tool_calls": [{"name": "f"}]}]}, 'drop "tool_calls"'),
+        ({"messages": [user, {**answer, "reasoning_content": "Hm."}]}, 'drop "reasoning_content"'),
         (llava(answer=None), "turn 2 holds None"),
         (llava(answer=[{"type": "image", "image": "a.png"}]), "assistant turn holds an image"),
         (llava([{"type": "audio", "audio": "a.wav"}]), "turn 1 holds"),
         (llava(answer="\ud83d"), "half of a"),
         (llava("<image>"), "mismatch: 1 <image> in the user's turns for 0"),
         (llava("<image><image>", image="a.png"), "mismatch: 2 <image> in the user's turns for 1"),
-        (llava(video="clip.mp4"), "mismatch: 0 <video> in the user's turns for 1"),
+        (llava("<image>", images=["a.png", "a.png"]), "mismatch: 1 <image> in the user's turns for 2"),
         (llava("<image><image>", images=["x.png", "y.png"]), r"x\.png' is missing.*y\.png' is missing"),
         (llava("<image>", image=3), "given as 3"),
         (llava("<image>", image="a\0.png"), "cannot be the name"),
@@ -122,12 +97,3 @@ def test_every_bad_sample_is_named_with_its_line(tmp_path, qwen):
     assert len(corpus) == 1 and f"{len(cases)} skipped as bad" in corpus.summary()[-1]
     for line, (problem, (_, message)) in enumerate(zip(corpus.problems(), cases, strict=True), 2):
         assert re.search(f"train.jsonl:{line}: .*{message}", problem)
-
-
-def test_keys_that_are_not_followed_are_counted(tmp_path, qwen):
-    write_video(tmp_path / "clip.mp4")
-    records = [video_record(fps=10), video_record({"path": "clip.mp4", "fps": 1, "max_pixels": 99})]
-    assert corpus_of(tmp_path, records, qwen).summary()[-2:] == [
-        f"  1 with the key {key!r}, which is not used (first: {tmp_path}/train.jsonl:2)"
-        for key in ("fps", "max_pixels")
-    ]

@@ -1,6 +1,7 @@
 """Tokens are those of the checkpoint's own chat template, whatever its format, and answers alone are supervised."""
 
 import json
+import random
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from megatron_dhp.data.processors import load_processor
+from megatron_dhp.data.processors.template import ChatTemplate
 from megatron_dhp.data.settings import DataSettings
 from megatron_dhp.demo.tiny import write_tiny_model
 from megatron_dhp.errors import DHPError
@@ -113,6 +115,38 @@ def test_reasoning_is_supervised_or_the_row_is_refused(opened, tmp_path, with_te
         check_ids(corpus, 0, record["messages"])
         assert said(corpus, 0) == inline.removeprefix(opened) + "<|im_end|>"
         assert "rewrites turn 2" in problem_of(tmp_path, chat("First?", answer, "Second?", answer), processor)
+
+
+def test_earlier_reasoning_trains_by_the_remedy_that_its_refusal_names(tmp_path, with_template):
+    first, second = ({"content": f"{word}.", "reasoning_content": f"{word}?"} for word in ("One", "Two"))
+    records = [chat("First?", first), chat("First?", {**first, "loss": False}, "Second?", second)]
+    corpus = corpus_of(tmp_path, records, with_template(THINKING))
+    for index, word in enumerate(("One", "Two")):
+        check_ids(corpus, index, records[index]["messages"])
+        assert said(corpus, index) == f"<think>\n{word}?\n</think>\n\n{word}.<|im_end|>"
+
+
+def test_a_template_that_drops_the_reasoning_of_every_answer(tmp_path, with_template):
+    processor = with_template(each("m.content.split('</think>')[-1] ~ '<eot>'", "''"))
+    assert said(corpus_of(tmp_path, [llava()], processor), 0) == "This.<eot>"
+    assert "would drop 'Hm.' from turn 2" in problem_of(tmp_path, llava(answer="<think>Hm.</think>One."), processor)
+
+
+def test_a_rows_own_variables_reach_the_template(tmp_path, with_template):
+    template = "{{ '/quick' if enable_thinking is false else '' }}" + TEMPLATES["ChatML"][0]
+    corpus = corpus_of(tmp_path, [llava(chat_template_kwargs={"enable_thinking": False})], with_template(template))
+    assert text_of(corpus, 0).startswith("/quick<|im_start|>user") and said(corpus, 0) == "This.<|im_end|>"
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_samples_of_one_shape_are_cut_as_each_would_be_alone(name, tmp_path, with_template, monkeypatch):
+    pieces, draw = ["{0}", "}", " ", "\n", "One.", "<eot>", "assistant\n", "\ufdd20\ufdd3"], random.Random(0)
+    records = [chat(*("A" + "".join(draw.choices(pieces, k=3)) for _ in range(4))) for _ in range(30)]
+    corpus = corpus_of(tmp_path, records, with_template(TEMPLATES[name][0]))
+    together = [corpus.sample(index) for index in range(len(records))]
+    monkeypatch.setattr(ChatTemplate, "_forms", lambda *_: [])
+    for index, sample in enumerate(together):
+        assert sample.supervised.tolist() == corpus.sample(index).supervised.tolist()
 
 
 def test_a_conversation_that_the_assistant_opens(tmp_path, with_template):

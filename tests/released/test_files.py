@@ -57,7 +57,8 @@ def test_a_loader_resumes_past_the_items_that_its_note_names():
     np.testing.assert_allclose(steps, EXPECTED["counting"], rtol=1e-4)
 
 
-def test_an_index_is_used_as_it_is(monkeypatch):
+def test_an_index_is_built_again_in_its_place(monkeypatch):
+    """That release passed over keys that change a sample, so its sizes may be wrong."""
     from megatron_dhp.data.corpus import open_corpus
     from megatron_dhp.data.processors import load_processor
     from megatron_dhp.data.settings import DataSettings
@@ -78,7 +79,7 @@ def test_an_index_is_used_as_it_is(monkeypatch):
         sample = corpus.sample(number)
         assert len(sample.tokens) == tokens
         assert len(corpus.decode(number, range(len(sample.frames)))) == len(sample.frames)
-    assert len(before) == 1 and indexes() == before
+    assert len(before) == 1 and indexes().keys() == before.keys() and indexes() != before
 
 
 def test_simulate_takes_lengths_from_an_index_and_costs_from_a_profile():

@@ -3,82 +3,100 @@
 import errno
 import hashlib
 import json
+import math
 import os
 import tempfile
 from collections import deque
 from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from megatron_dhp.data.conversation import Conversation, Medium, read_conversation
-from megatron_dhp.data.index.store import COLUMNS, Details, Origin, SizeIndex, write_index
-from megatron_dhp.data.manifest import Record, parse_record, record_digest, record_name, scan_records
+from megatron_dhp.data.blend import Manifest
+from megatron_dhp.data.conversation import Conversation, Medium
+from megatron_dhp.data.index.store import COLUMNS, Details, Origin, SizeIndex, Summary, write_index
+from megatron_dhp.data.manifest import Record, manifest_encoding, parse_record, record_digest, record_name, scan_records
 from megatron_dhp.data.media.files import MediaInfo, file_stamp
 from megatron_dhp.data.processors import Processor, VisionProcessor
+from megatron_dhp.data.processors.base import Draft
+from megatron_dhp.data.rows.layouts import read_conversation
 from megatron_dhp.data.workers import map_in_chunks, progress_bar
 from megatron_dhp.errors import DHPError
 from megatron_dhp.planner.sizes import SampleSize
 
+_NO_SIZE = SampleSize(0)
 _UNSURE = -2  # a stamp that no file has
+_RATE_TOLERANCE = 0.05  # 29.97 and 30 are the same rate
 
 
 class _DamageError(DHPError):
     """Damage that only decoding finds, which a later build from headers has to remember."""
 
 
-class _Row(NamedTuple):
+@dataclass(slots=True)
+class _Row:
+    """What is found out about a record. It keeps 0 tokens if it is bad."""
+
     digest: int
-    sizes: SampleSize
-    details: bytes
-    files: dict[str, int]
-    notes: list[str]
+    sizes: SampleSize = _NO_SIZE
+    details: bytes = b""
+    files: dict[str, int] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    shrunk: list[tuple[int, int]] = field(default_factory=list)  # the frame size of each video that was made smaller
+
+    def keep(self, details: Details) -> None:
+        self.details = json.dumps(details, separators=(",", ":")).encode()
+
+    def fail(self, error: DHPError) -> None:
+        is_damage = isinstance(error, _DamageError)
+        self.keep({"error": str(error), "damage": True, "files": self.files} if is_damage else {"error": str(error)})
 
 
 class Sizer:
     """Sizes records. What an earlier index found out about a record's media is kept if the files are unchanged."""
 
-    def __init__(self, processor: Processor, root: str, earlier: SizeIndex | None, decode: bool) -> None:
-        self._processor, self._root, self._earlier, self._decode = processor, root, earlier, decode
+    def __init__(self, processor: Processor, manifest: Manifest, earlier: SizeIndex | None, decode: bool) -> None:
+        self._processor, self._earlier, self._decode = processor, earlier, decode
+        self._root, self._most_tiles = manifest.root, manifest.most_tiles
         digests = earlier.column("digests") if earlier else np.empty(0, np.int64)
         self._earlier_rows = np.argsort(digests)
         self._earlier_digests = digests[self._earlier_rows]
 
-    def __call__(self, record: Record) -> _Row:
-        digest, sizes, notes = record_digest(record.text), SampleSize(0), []
-        files: dict[str, int] = {}
-        details: Details = {}
-        try:
-            conversation = read_conversation(parse_record(record.text))
-            self._processor.check_media(conversation)
-            media = conversation.media
-            if media:
-                details["files"] = files
-                details["media"] = self._remembered(digest, files) or self._probe(media, files)
-            infos = details.get("media", [])
-            sizes = self._processor.measure(conversation, infos)
-            notes = self._notes(conversation, infos)
-            if record.offset < 0:
-                details["text"] = record.text.decode()
-        except _DamageError as error:
-            details = {"error": str(error), "damage": True, "files": files}
-        except DHPError as error:
-            details = {"error": str(error)}
-        return _Row(
-            digest, sizes, json.dumps(details, separators=(",", ":")).encode() if details else b"", files, notes
-        )
+    def __call__(self, records: list[Record]) -> list[_Row]:
+        """Takes all records through one stage before the next, which is much faster than one record through all."""
+        rows = [_Row(record_digest(record.text)) for record in records]
+        read, drafted = [], []
+        for row, record in zip(rows, records, strict=True):
+            try:
+                read.append((row, read_conversation(parse_record(record.text), self._most_tiles)))
+            except DHPError as error:
+                row.fail(error)
+        for row, conversation in read:
+            try:
+                drafted.append((row, self._draft(row, conversation)))
+            except DHPError as error:
+                row.fail(error)
+        for (row, _), sizes in zip(drafted, self._processor.measure([draft for _, draft in drafted]), strict=True):
+            row.sizes = sizes
+        return rows
 
-    def _notes(self, conversation: Conversation, infos: list[MediaInfo]) -> list[str]:
-        """What the user should know of a sample that is not bad. Each completes "12 samples ..."."""
-        unused = set(conversation.unused)
-        if any(medium.fps not in (None, info.fps) for medium, info in zip(conversation.media, infos, strict=True)):
-            unused.add("fps")
-        notes = [f"with the key {key[:40]!r}, which is not used" for key in sorted(unused)]
-        if not isinstance(self._processor, VisionProcessor):
-            return notes
-        media = zip(conversation.media, infos, strict=True)
-        return [*notes, *dict.fromkeys(remark for each in media for remark in self._processor.remarks(*each))]
+    def _draft(self, row: _Row, conversation: Conversation) -> Draft:
+        processor, media = self._processor, conversation.media
+        if not media:
+            return processor.draft(conversation, [])
+        processor.check_media(conversation)
+        infos = self._remembered(row.digest, row.files) or self._probe(media, row.files)
+        pairs = list(zip(media, infos, strict=True))
+        for pair in pairs:
+            _check_stated_rate(*pair)
+        draft = processor.draft(conversation, infos)
+        row.keep({"files": row.files, "media": infos})
+        if isinstance(processor, VisionProcessor):
+            row.notes = list(dict.fromkeys(remark for pair in pairs for remark in processor.remarks(*pair)))
+            row.shrunk = [size for pair in pairs if (size := processor.shrunk_to(*pair))]
+        return draft
 
     def _remembered(self, digest: int, files: dict[str, int]) -> list[MediaInfo]:
         place = int(np.searchsorted(self._earlier_digests, digest))
@@ -113,12 +131,34 @@ class Sizer:
         return infos
 
 
+def _check_stated_rate(medium: Medium, info: MediaInfo) -> None:
+    """An "fps" beside a file is harmless as the file's own rate. Any other could be wrong, or be one to sample at."""
+    stated = None if medium.sampling.sample_fps else medium.fps
+    if stated and info.fps and not math.isclose(stated, info.fps, rel_tol=_RATE_TOLERANCE):
+        raise DHPError(
+            f'"fps" is {stated:g}, but the video has {info.fps:.4g} frames a second: write "sample_fps" to sample it '
+            "at that rate, or remove the key"
+        )
+
+
+def content_digest(path: str) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        for block in iter(partial(file.read, 2**20), b""):
+            digest.update(block)
+    return digest.hexdigest()
+
+
 def build_index(manifest: str, target: Path, origin: Origin, sizer: Sizer, workers: int | None, bar: bool) -> None:
+    """Writes the index to `target` chunk by chunk, so that memory does not grow with the manifest."""
+
     def place(record: Record) -> str:
         return record_name(manifest, record.line, record.entry)
 
     digest, seen, done = hashlib.sha256(origin["processor"].encode()), set[str](), 0
     notes: dict[str, list[int]] = {}  # the count of rows, and the first of them
+    shrunk: dict[tuple[int, int], list[int]] = {}  # likewise, of videos
+    changed, content = os.stat(manifest).st_ctime_ns, content_digest(manifest)
     with ExitStack() as stack:
         # Nameless files, so that nothing is left behind however the process ends.
         sections = {
@@ -136,7 +176,7 @@ def build_index(manifest: str, target: Path, origin: Origin, sizer: Sizer, worke
                 "lines": [record.line for record in records],
                 "entries": [record.entry for record in records],
                 "offsets": [record.offset for record in records],
-                "lengths": [len(record.text) for record in records],
+                "lengths": [record.length for record in records],
                 "digests": [row.digest for row in rows],
                 "sizes": [row.sizes for row in rows],
                 "detail_ends": sections["details"].tell() + np.cumsum([len(row.details) for row in rows]),
@@ -150,7 +190,18 @@ def build_index(manifest: str, target: Path, origin: Origin, sizer: Sizer, worke
             for number, row in enumerate(rows, done):
                 for note in row.notes:
                     notes.setdefault(note, [0, number])[0] += 1
+                for size in row.shrunk:
+                    shrunk.setdefault(size, [0, number])[0] += 1
             done += len(rows)
-            progress.update(max(0, records[-1].offset + len(records[-1].text) - progress.n))
+            progress.update(max(0, records[-1].offset + records[-1].length - progress.n))
         progress.update(max(0, progress.total - progress.n))
-        write_index(target, {**origin, "digest": digest.hexdigest(), "notes": notes}, sections, manifest)
+        summary: Summary = {
+            **origin,
+            "changed": changed,
+            "content": content,
+            "encoding": manifest_encoding(manifest),
+            "digest": digest.hexdigest(),
+            "notes": notes,
+            "shrunk": [[*size, *counted] for size, counted in shrunk.items()],
+        }
+        write_index(target, summary, sections, manifest)

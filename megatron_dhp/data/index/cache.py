@@ -3,17 +3,18 @@
 import hashlib
 import importlib
 import os
+from collections.abc import Iterable
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
 
-from megatron_dhp.data.conversation import Conversation, read_conversation
-from megatron_dhp.data.index.build import Sizer, build_index
-from megatron_dhp.data.index.store import VERSION, Origin, SizeIndex
-from megatron_dhp.data.manifest import parse_record, record_digest, record_name
-from megatron_dhp.data.media.files import MediaInfo, file_stamp
+from megatron_dhp.data.blend import Manifest
+from megatron_dhp.data.index.build import Sizer, build_index, content_digest
+from megatron_dhp.data.index.store import RULES, VERSION, Origin, SizeIndex
+from megatron_dhp.data.media.files import file_stamp
 from megatron_dhp.data.processors import Processor
 from megatron_dhp.data.settings import DataSettings
 from megatron_dhp.data.workers import map_in_chunks
@@ -22,70 +23,38 @@ from megatron_dhp.errors import DHPError
 _PATH_BYTES = 2**15  # checked in one go
 
 
-class Source:
-    """One manifest with its index, which reads any row on demand."""
-
-    def __init__(self, manifest: str, root: str, index: SizeIndex) -> None:
-        self.manifest, self.root, self.index = manifest, root, index
-        self._path = os.path.abspath(manifest)
-
-    def name(self, row: int) -> str:
-        return record_name(self.manifest, self.index.column("lines")[row], self.index.column("entries")[row])
-
-    def read(self, row: int) -> tuple[Conversation, list[MediaInfo]]:
-        details = self.index.details(row)
-        text = details["text"].encode() if "text" in details else self._text(row)
-        return read_conversation(parse_record(text)), details["media"]
-
-    def _text(self, row: int) -> bytes:
-        try:
-            with open(self._path, "rb", buffering=0) as file:  # afresh, since forks would share a file's position
-                file.seek(int(self.index.column("offsets")[row]))
-                text = file.read(int(self.index.column("lengths")[row]))
-        except OSError as error:
-            raise DHPError(f"{self.name(row)}: cannot read the manifest: {error.strerror}") from None
-        if record_digest(text) != self.index.column("digests")[row]:
-            raise DHPError(f"{self.name(row)}: the manifest has changed since it was indexed: start the job again")
-        return text
-
-
-def media_root(manifest: str, settings: DataSettings) -> str:
-    root = os.path.abspath(os.path.expanduser(settings.media_root or os.path.dirname(manifest)))
-    if not os.path.isdir(root):
-        raise DHPError(f"--media-root {settings.media_root} is not a folder")
-    return root
-
-
 def open_index(
-    manifest: str, processor: Processor, settings: DataSettings, *, progress: bool, check_media: bool, decode: bool
+    manifest: Manifest, processor: Processor, settings: DataSettings, *, progress: bool, check_media: bool, decode: bool
 ) -> SizeIndex:
-    if not os.path.isfile(manifest) or not os.access(manifest, os.R_OK):
-        raise DHPError(f"the manifest {manifest} is not a file that can be read: give a JSON or JSONL file")
-    root, path = media_root(manifest, settings), Path(os.path.abspath(manifest))
+    """The manifest's index, which is built if none is true any longer, or if `decode` asks to look for damage."""
+    path = Path(os.path.abspath(manifest.path))
     decoders = [importlib.import_module(name).__version__ for name in ("av", "PIL") if processor.markers]
-    origin: Origin = {"processor": processor.digest, "manifest": file_stamp(manifest), "decoders": decoders}
-    prefix = hashlib.sha256(os.fsencode(f"{path}\0{root}\0{VERSION}")).hexdigest()[:16]
-    name = f"{prefix}-{processor.digest[:16]}.index"
+    origin = Origin(rules=RULES, processor=processor.digest, manifest=file_stamp(str(path)), decoders=decoders)
+    prefix = hashlib.sha256(os.fsencode(f"{path}\0{manifest.root}\0{VERSION}")).hexdigest()[:16]
+    name = f"{prefix}-{processor.digest[:16]}{f'-{manifest.most_tiles}' if manifest.most_tiles else ''}.index"
     folders, workers = _cache_folders(path, settings), settings.index_workers
     stamps = {folder: file_stamp(str(folder / name)) for folder in folders}
+    open_if_true = partial(_open_if_true, manifest=str(path), origin=origin, check_media=check_media, workers=workers)
     for folder in () if decode else folders:
-        if (index := _open_if_true(folder / name, origin, check_media, workers)) is not None:
+        if (index := open_if_true(folder / name)) is not None:
             return index
 
+    for folder in folders:
+        _make_as_private(folder.glob(f"{prefix}-*"), path)
     folder = _first_writable(folders)
     with ExitStack() as stack:
         # The lock only saves work: where there is none, each process builds the same index, and the last stands.
         with suppress(OSError, NotImplementedError):
             stack.enter_context(FileLock(folder / f"{prefix}.lock"))
         built_meanwhile = not decode and file_stamp(str(folder / name)) != stamps[folder]
-        if built_meanwhile and (index := _open_if_true(folder / name, origin, check_media, workers)) is not None:
+        if built_meanwhile and (index := open_if_true(folder / name)) is not None:
             return index
         earlier = None if decode else _earlier_index(folder, name, prefix)
-        sizer = Sizer(processor, root, earlier, decode)
+        sizer = Sizer(processor, manifest, earlier, decode)
         try:
-            build_index(manifest, folder / name, origin, sizer, workers, progress)
+            build_index(manifest.path, folder / name, origin, sizer, workers, progress)
         except OSError as error:
-            raise DHPError(f"cannot index {manifest} into {folder}: {error}; try another --index-cache") from None
+            raise DHPError(f"cannot index {manifest.path} into {folder}: {error}; try another --index-cache") from None
         return SizeIndex(folder / name)
 
 
@@ -108,12 +77,25 @@ def _first_writable(folders: list[Path]) -> Path:
 def _earlier_index(folder: Path, name: str, prefix: str) -> SizeIndex | None:
     """Any index of the same manifest, since what it knows of the media holds under any processor."""
     paths = [folder / name, *sorted(folder.glob(f"{prefix}-*.index"))]
-    return next(filter(None, map(SizeIndex.try_open, paths)), None)
+    indexes = filter(None, map(SizeIndex.try_open, paths))
+    return next((index for index in indexes if index.header.get("rules") == RULES), None)
 
 
-def _open_if_true(path: Path, origin: Origin, check_media: bool, workers: int | None) -> SizeIndex | None:
+def _make_as_private(paths: Iterable[Path], manifest: Path) -> None:
+    """Indexes for other models and of earlier releases stay behind, and must have no more readers than it has."""
+    for path in paths:
+        with suppress(OSError):
+            path.chmod(path.stat().st_mode & (0o600 | manifest.stat().st_mode & 0o066))
+
+
+def _open_if_true(
+    path: Path, manifest: str, origin: Origin, check_media: bool, workers: int | None
+) -> SizeIndex | None:
     index = SizeIndex.try_open(path)
     if index is None or any(index.header.get(key) != value for key, value in origin.items()):
+        return None
+    # An edit can keep the size and the time, and so does each node's faithful copy: only the bytes tell them apart.
+    if not index.is_untouched(manifest) and index.header["content"] != content_digest(manifest):
         return None
     if not check_media:
         return index
@@ -121,6 +103,5 @@ def _open_if_true(path: Path, origin: Origin, check_media: bool, workers: int | 
         return index if all(all(results) for _, results in chunks) else None
 
 
-def _unchanged(files: tuple[bytes, np.ndarray]) -> bool:
-    paths, stamps = files
-    return list(map(file_stamp, paths.split(b"\0"))) == stamps.tolist()
+def _unchanged(batches: list[tuple[bytes, np.ndarray]]) -> list[bool]:
+    return [list(map(file_stamp, paths.split(b"\0"))) == stamps.tolist() for paths, stamps in batches]

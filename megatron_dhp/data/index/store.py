@@ -12,13 +12,14 @@ from typing import IO, TypedDict
 import numpy as np
 from typing_extensions import Self
 
-from megatron_dhp.data.media.files import MediaInfo
+from megatron_dhp.data.media.files import MediaInfo, file_stamp
 from megatron_dhp.errors import DHPError
 from megatron_dhp.outputs import OWN_FILE, write_output
 from megatron_dhp.planner.sizes import SampleSize
 
-# Raise it when the layout changes, or anything that decides a size. An index of another version is built again.
-VERSION = 2
+VERSION = 2  # of the file's layout
+# Raise it with anything that decides a size or refuses a sample, and with `MediaInfo`: older indexes are built again.
+RULES = 1
 
 _MAGIC = b"megatron-dhp size index\n"
 _ALIGNMENT = 8
@@ -30,14 +31,19 @@ COLUMNS = ("lines", "entries", "offsets", "lengths", "digests", "sizes", "detail
 class Origin(TypedDict):
     """What an index was built from. It is built again when any of this changes."""
 
+    rules: int
     processor: str  # its digest
     manifest: int  # its stamp
     decoders: list[str]  # their versions, since another may read a file that this one cannot
 
 
 class Summary(Origin):
+    changed: int  # when the manifest last changed, by a clock that no program can set back
+    content: str  # the digest of its bytes
+    encoding: str
     digest: str  # of the processor, and of every record with its size
     notes: dict[str, list[int]]  # for each remark on samples: how many, and the first one's row
+    shrunk: list[list[int]]  # for each size of frame that videos were shrunk to: height, width, how many, the first row
 
 
 class _Header(Summary):
@@ -52,7 +58,6 @@ class Details(TypedDict, total=False):
     files: dict[str, int]  # the stamp of each path that it depends on
     error: str
     damage: bool  # the error shows only in decoding
-    text: str  # the record, where it cannot be read from the manifest by offset
 
 
 class SizeIndex:
@@ -90,6 +95,11 @@ class SizeIndex:
 
     def __reduce__(self) -> tuple[object, ...]:
         return _reopen, (self.path, self.header["digest"])
+
+    def is_untouched(self, manifest: str) -> bool:
+        """Whether the file system says that nothing has happened to the manifest since it was indexed."""
+        stamp = file_stamp(manifest)
+        return stamp == self.header["manifest"] and os.stat(manifest).st_ctime_ns == self.header["changed"]
 
     def column(self, name: str) -> np.ndarray:
         offset, size = self._spans[name]

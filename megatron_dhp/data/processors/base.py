@@ -2,11 +2,12 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from functools import cached_property
 from types import MappingProxyType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +26,17 @@ from megatron_dhp.planner.sizes import SampleSize
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
+
+_HALF_A_PAIR = re.compile("[\ud800-\udfff]")
+
+
+class Draft(NamedTuple):
+    """A sample whose text is not tokenised yet."""
+
+    text: str  # with one token for each frame
+    other_tokens: int  # BOS, and the rest of the frames'
+    vision_tokens: int
+    patches: int
 
 
 class Processor:
@@ -76,18 +88,26 @@ class Processor:
             if medium.kind not in self.markers:
                 raise DHPError(f"{self.name} takes no {medium.kind}s: remove the {medium.kind}, or use another model")
 
-    def measure(
-        self, conversation: Conversation, infos: Sequence[MediaInfo], frame_cap: int | None = None
-    ) -> SampleSize:
-        """The size of the sample that `describe` gives, at less cost."""
+    def draft(self, conversation: Conversation, infos: Sequence[MediaInfo], frame_cap: int | None = None) -> Draft:
+        """The sample as far as `measure` needs it. Whatever makes it unusable is raised here."""
         shown = self.show(conversation, infos, frame_cap)
         leading, stretches = self._text(conversation, shown)
+        text = "".join(stretches)
+        if not text.isascii() and _HALF_A_PAIR.search(text):
+            raise DHPError("the text holds half of a \\uD800-\\uDFFF pair, as in a cut emoji: remove it")
+        if conversation.document and self._is_one_token(leading, text):
+            raise DHPError("the sample is a single token, so nothing predicts it: add text")
         views = [view for one in shown for view in one.views]
         vision = sum(view.tokens for view in views)
-        tokens = len(leading) + self._tokenizer.count(stretches) - len(views) + vision
-        if tokens < 2:
-            raise DHPError("the sample is a single token, so nothing predicts it: add text")
-        return SampleSize(tokens, vision, sum(view.patches for view in views))
+        return Draft(text, len(leading) + vision - len(views), vision, sum(view.patches for view in views))
+
+    def measure(self, drafts: Sequence[Draft]) -> list[SampleSize]:
+        """The sizes of the samples that `describe` gives, at less cost."""
+        counts = self._tokenizer.count([draft.text for draft in drafts])
+        return [
+            SampleSize(count + draft.other_tokens, draft.vision_tokens, draft.patches)
+            for count, draft in zip(counts, drafts, strict=True)
+        ]
 
     def describe(
         self, name: str, conversation: Conversation, infos: Sequence[MediaInfo], frame_cap: int | None = None
@@ -146,6 +166,10 @@ class Processor:
             stretches[::2] = self._insert_media(stretches[::2], conversation, shown)
         bos = self.tokenizer.bos_token
         return [] if bos and (stretches[0] or stretches[1]).startswith(bos) else self._tokenizer.leading, stretches
+
+    def _is_one_token(self, leading: list[int], document: str) -> bool:
+        eos = self.tokenizer.eos_token
+        return not leading and (document == eos if eos else self._tokenizer.count([document]) == [1])
 
     def _document(self, text: str) -> str:
         """Plain text ends with EOS. Its special tokens are tokens, since it may be a chat that is rendered already."""

@@ -3,12 +3,17 @@
 Nothing here knows any chat format. An answer is what the template adds to the prompt that inference would give it.
 """
 
+import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import date
+from itertools import count
+from reprlib import repr as brief
 from typing import TypeAlias
 
 from megatron_dhp.data.conversation import Conversation, Json, Turn
 from megatron_dhp.data.processors.tokenizer import Tokenizer, any_of
+from megatron_dhp.data.rows.values import unquoted
 from megatron_dhp.errors import DHPError
 from megatron_dhp.files import read_text
 from megatron_dhp.hf_checkpoint import Checkpoint
@@ -18,6 +23,13 @@ _Message: TypeAlias = dict[str, Json]
 # Some templates write today's date. A sample must be the same on every rank and after a resume, so it is Llama's own.
 _TODAY = date(2024, 7, 26)
 _TRIAL_TEXTS = {"system": "Sy0stem", "user": "Que0stion", "assistant": "An0swer", "tool": "Re0sult"}
+_TRIAL_ARGUMENTS = '{"a0rgument": 1}'
+_OWN_VARIABLES = ("messages", "add_generation_prompt", "strftime_now")
+_TAG = re.compile(r"</?\w+>")
+
+_MOST_FORMS = 1024
+_BLANK = "\ufdd2%d\ufdd3"  # stands for a text, between two characters that Unicode keeps for a program's own use
+_BLANKS_TO_FIELDS = str.maketrans({"{": "{{", "}": "}}", "\ufdd2": "{", "\ufdd3": "}"})
 
 
 def find_template(checkpoint: Checkpoint, *, of_processor: bool) -> str | None:
@@ -42,6 +54,8 @@ class ChatTemplate:
     def __init__(self, source: str, tokenizer: Tokenizer, media_parts: Mapping[str, Json]) -> None:
         self._source, self._tokenizer, self._media_parts = source, tokenizer, media_parts
         self._variables = {**tokenizer.transformers.special_tokens_map, "tools": None, "documents": None}
+        self._words = set(re.findall(r"\w+", source))
+        self._known_forms: dict[tuple[object, ...], list[str]] = {}
         self._takes_strings = True  # some templates read a list of parts only, and pass over a string in silence
         self._takes_strings = bool(self._trial("user", "assistant"))
         question, answer = (self._trial_message(role) for role in ("user", "assistant"))
@@ -59,65 +73,117 @@ class ChatTemplate:
             "tool": self._trial("user", "assistant", "tool", "assistant"),
         }
         self._dropped_roles = {role for role, text in trials.items() if text == ""}
+        self._takes_quoted_arguments = self._writes_quoted_arguments(question, answer)
         # The tokens of reasoning are the author's to write, also where the prompt opens the block.
         framing = set(added.findall(prompt + closing + (trials["system"] or "")))
         tokenizer.reserve(framing - {token for end in added.findall(lead) for token in (end, end.replace("/", ""))})
 
     def render(self, conversation: Conversation) -> list[str]:
         """The text in stretches, of which those at odd places are supervised. Reserved tokens in it are escaped."""
-        messages = [self._message(turn) for turn in conversation.turns]
-        extras = self._extras(conversation.extras)
-        text = self._apply(messages, extras)
+        turns, variables = conversation.turns, self._required(conversation.extras)
+        messages = [self._message(turn) for turn in turns]
+        text = self._apply(messages, variables)
+        # Finding an answer takes two more renderings. Most samples of one shape differ in their texts alone.
+        if not variables and not any(turn.extras or turn.labels for turn in turns):
+            texts = [self._tokenizer.escape(part) for turn in turns for part in turn.parts if isinstance(part, str)]
+            stretches = [form.format(*texts) for form in self._forms(turns)]
+            if stretches and "".join(stretches) == text:
+                return stretches
+        return self._cut(text, turns, messages, variables)
+
+    def _forms(self, turns: Sequence[Turn]) -> list[str]:
+        """The stretches of a conversation of this shape, with a format field for each text. Empty if it has none."""
+        shape = tuple(
+            (turn.role, turn.supervised, *["" if isinstance(part, str) else part.kind for part in turn.parts])
+            for turn in turns
+        )
+        if shape not in self._known_forms:
+            if len(self._known_forms) >= _MOST_FORMS:
+                self._known_forms.clear()
+            self._known_forms[shape] = self._learn_forms(turns)
+        return self._known_forms[shape]
+
+    def _learn_forms(self, turns: Sequence[Turn]) -> list[str]:
+        numbers = count()
+        blanks = [
+            replace(turn, parts=[_BLANK % next(numbers) if isinstance(part, str) else part for part in turn.parts])
+            for turn in turns
+        ]
+        messages = [self._message(turn) for turn in blanks]
+        try:
+            stretches = self._cut(self._apply(messages), blanks, messages, {})
+        except DHPError:
+            return []
+        return [stretch.translate(_BLANKS_TO_FIELDS) for stretch in stretches]
+
+    def _cut(
+        self, text: str, turns: Sequence[Turn], messages: Sequence[_Message], variables: Mapping[str, Json]
+    ) -> list[str]:
         stretches, done = [], 0
-        for place, turn in enumerate(conversation.turns):
+        for place, turn in enumerate(turns):
             if turn.supervised:
-                begin, end = self._find_answer(text, messages, place, extras)
-                stretches += [text[done:begin], text[begin:end]]
-                done = end
+                so_far = text if place == len(turns) - 1 else self._apply(messages[: place + 1], variables)
+                if place:
+                    prompt = self._apply(messages[:place], variables, prompt=True)
+                else:  # templates cannot render a conversation of no turns
+                    prompt = "".join(so_far.partition(self._opening)[:2]) if self._opening else ""
+                answer = self._find_answer(text, prompt, so_far, turn.number)
+                self._require_whole(turn, answer)
+                stretches += [text[done : len(prompt)], answer]
+                done = len(prompt) + len(answer)
         return [*stretches, text[done:]]
 
-    def _find_answer(
-        self, text: str, messages: Sequence[_Message], place: int, extras: Mapping[str, Json]
-    ) -> tuple[int, int]:
-        """Where an answer lies in the whole text, provided that it stands there as it would at inference."""
-        so_far = text if place == len(messages) - 1 else self._apply(messages[: place + 1], extras)
-        if place:
-            prompt = self._apply(messages[:place], extras, prompt=True)
-        else:  # templates cannot render a conversation of no turns
-            prompt = "".join(so_far.partition(self._opening)[:2]) if self._opening else ""
+    def _find_answer(self, text: str, prompt: str, so_far: str, number: int) -> str:
+        """The answer that follows `prompt` in the whole text, provided that it stands there as at inference."""
         if not so_far.startswith(prompt) or len(so_far) == len(prompt):
             raise DHPError(
-                f"the chat template does not write turn {place + 1} after the prompt that it would have at inference: "
-                "put a user's or a tool's turn before it, or join it to the answer before it"
+                f"the chat template does not write turn {number} after the prompt that it would have at inference: "
+                "put a user's or a tool's turn before it, and give it the reasoning that the prompt asks for"
             )
         answer = so_far[len(prompt) :].removesuffix(self._trailer)
         if text.startswith(prompt):
             for written in (answer, answer.removeprefix(self._lead)):
                 if text.startswith(written, len(prompt)):
-                    return len(prompt), len(prompt) + len(written)
+                    return written
         raise DHPError(
-            f"the chat template rewrites turn {place + 1} or its context once later turns follow, as by dropping its "
+            f"the chat template rewrites turn {number} or its context once later turns follow, as by dropping its "
             'reasoning: end a sample of its own with that answer, and give it "loss": false in this one'
         )
+
+    def _require_whole(self, turn: Turn, answer: str) -> None:
+        """Refuses an answer of which the template leaves something out. It may respace it, and rewrite its tags."""
+        for text in (*turn.parts, turn.extras.get("reasoning_content", "")):
+            for piece in _TAG.split(str(text)):
+                if self._tokenizer.escape(piece.strip()) not in answer:
+                    raise DHPError(
+                        f"the chat template would drop {brief(piece.strip())} from turn {turn.number}: remove it, or "
+                        "use a checkpoint whose template writes it"
+                    )
 
     def _message(self, turn: Turn) -> _Message:
         if turn.role in self._dropped_roles:
             raise DHPError(f"the chat template would drop the {turn.role} turn: write it into a user's turn")
-        escape = self._tokenizer.escape
+        texts = [self._tokenizer.escape(part) for part in turn.parts if isinstance(part, str)]
         content: Json
-        if self._takes_strings and all(isinstance(part, str) for part in turn.parts):
-            content = escape("".join(map(str, turn.parts)))
+        if self._takes_strings and len(texts) == len(turn.parts):
+            content = "".join(texts)
         else:
+            escaped = iter(texts)
             content = [
-                {"type": "text", "text": escape(part)} if isinstance(part, str) else self._media_parts[part.kind]
+                {"type": "text", "text": next(escaped, "")} if isinstance(part, str) else self._media_parts[part.kind]
                 for part in turn.parts or [""]
             ]
-        return {"role": turn.role, "content": content, **self._extras(turn.extras)}
+        message: _Message = {"role": turn.role, "content": content}
+        if turn.extras or turn.labels:
+            message |= {key: self._escape(value) for key, value in turn.labels.items()}
+            message |= self._required(turn.extras if self._takes_quoted_arguments else _unquoted_calls(turn.extras))
+        return message
 
-    def _extras(self, extras: Mapping[str, Json]) -> dict[str, Json]:
+    def _required(self, extras: Mapping[str, Json]) -> dict[str, Json]:
+        """These values, escaped, provided that the template has a use for each."""
         for key in extras:
-            if key not in self._source:
-                raise DHPError(f'the chat template would drop "{key}": write it into the text, or remove it')
+            if key in _OWN_VARIABLES or key.endswith("_token") or key not in self._words:
+                raise DHPError(f'the chat template would drop "{key[:40]}": write it into the text, or remove it')
         return {key: self._escape(value) for key, value in extras.items()}
 
     def _escape(self, value: Json) -> Json:
@@ -152,3 +218,23 @@ class ChatTemplate:
         except DHPError:
             return None
         return text if all(_TRIAL_TEXTS[role] in text for role in roles) else ""
+
+    def _writes_quoted_arguments(self, question: _Message, answer: _Message) -> bool:
+        """OpenAI's layout has a call's arguments as a string of JSON, which many templates would quote again."""
+        call = {"type": "function", "function": {"name": "f", "arguments": _TRIAL_ARGUMENTS}}
+        try:
+            return _TRIAL_ARGUMENTS in self._apply([question, {**answer, "tool_calls": [call]}])
+        except DHPError:
+            return False
+
+
+def _unquoted_calls(value: Mapping[str, Json]) -> dict[str, Json]:
+    """A turn's extras, a call or its function, with arguments as objects."""
+    plain = dict(value)
+    if isinstance(calls := plain.get("tool_calls"), list):
+        plain["tool_calls"] = [_unquoted_calls(call) if isinstance(call, dict) else call for call in calls]
+    if isinstance(function := plain.get("function"), dict):
+        plain["function"] = _unquoted_calls(function)
+    if "arguments" in plain:
+        plain["arguments"] = unquoted(plain["arguments"] or {}, 'a tool call\'s "arguments"')
+    return plain

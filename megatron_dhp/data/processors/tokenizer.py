@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -57,12 +58,18 @@ class Tokenizer:
         text = text.replace(_BREAK, _BREAK + _LITERAL)
         return (tokens or self._reserved_pattern).sub(lambda match: match[0][0] + _BREAK + match[0][1:], text)
 
-    def count(self, stretches: Sequence[str]) -> int:
-        return len(self._encode("".join(stretches)))
+    def count(self, texts: Sequence[str]) -> list[int]:
+        """The tokens in each text. One call for many, which finds no offsets, is faster than one for each."""
+        return [
+            len(encoding)
+            for backend, run in groupby(texts, self._backend_for)
+            for encoding in backend.encode_batch_fast(list(run), add_special_tokens=False)
+        ]
 
     def encode(self, stretches: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """The ids of the joined text, and which of them hold any of a stretch at an odd place."""
-        encoding = self._encode("".join(stretches))
+        text = "".join(stretches)
+        encoding = self._backend_for(text).encode(text, add_special_tokens=False)
         starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
         edges = np.cumsum([len(stretch) for stretch in stretches]).tolist()
         marked = np.zeros(len(encoding), bool)
@@ -77,11 +84,8 @@ class Tokenizer:
         model = json.loads(self._backend.to_str())["model"]
         return [sorted(self.added.items()), self.leading, model.get("vocab"), model.get("merges")]
 
-    def _encode(self, text: str) -> "tokenizers.Encoding":
-        try:
-            return (self._unescaping if _BREAK in text else self._backend).encode(text, add_special_tokens=False)
-        except (TypeError, UnicodeError):
-            raise DHPError("the text holds half of a \\uD800-\\uDFFF pair, as in a cut emoji: remove it") from None
+    def _backend_for(self, text: str) -> "tokenizers.Tokenizer":
+        return self._unescaping if _BREAK in text else self._backend
 
     @cached_property
     def _unescaping(self) -> "tokenizers.Tokenizer":
