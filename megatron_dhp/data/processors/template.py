@@ -221,7 +221,7 @@ class ChatTemplate:
 
     def _writes_quoted_arguments(self, question: _Message, answer: _Message) -> bool:
         """OpenAI's layout has a call's arguments as a string of JSON, which many templates would quote again."""
-        call = {"type": "function", "function": {"name": "f", "arguments": _TRIAL_ARGUMENTS}}
+        call: Json = {"type": "function", "function": {"name": "f", "arguments": _TRIAL_ARGUMENTS}}
         try:
             return _TRIAL_ARGUMENTS in self._apply([question, {**answer, "tool_calls": [call]}])
         except DHPError:
