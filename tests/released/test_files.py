@@ -80,6 +80,8 @@ def test_an_index_is_built_again_in_its_place(monkeypatch):
         assert len(sample.tokens) == tokens
         assert len(corpus.decode(number, range(len(sample.frames)))) == len(sample.frames)
     assert len(before) == 1 and indexes().keys() == before.keys() and indexes() != before
+    digests = [json.loads(data.splitlines()[1])["digest"] for _, data in (*before.values(), *indexes().values())]
+    assert digests[0] == digests[1]  # by which a resumed job knows its data
 
 
 def test_simulate_takes_lengths_from_an_index_and_costs_from_a_profile():
