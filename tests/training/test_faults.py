@@ -31,7 +31,7 @@ def test_a_fault_stops_every_rank(fault, message, checkpoint, manifest, tmp_path
         (["--dhp-max-tokens-per-rank", 64], "train.jsonl"),
         (["--context-parallel-size", 2, "--cp-comm-type", "a2a+p2p"], "--hierarchical-context-parallel-sizes"),
         (["--num-layers", 3], "sets num_layers to 3"),
-        (["--attention-dropout", 0.1], "--attention-dropout 0.1"),
+        (["--attention-dropout", 0.1], "--attention-dropout is 0.1"),
         (["--no-rope-freq", 2], "sets no_rope_freq to 2"),
         (["--split", "7,0,1"], "test data but no validation data"),
         (["--bf16", "--fp16"], "Megatron refuses these flags"),
