@@ -64,7 +64,7 @@ def install(
         if not (error.name or "").startswith("megatron."):
             raise
         raise DHPError(
-            f"this Megatron lacks what DHP needs: {error}. Install one of the versions that the README lists."
+            f"this Megatron lacks what DHP needs: {error}. Install one of the versions that docs/status.md lists."
         ) from error
 
     hooks.install(adapter, cost)

@@ -3,14 +3,14 @@
 import argparse
 import dataclasses
 import typing
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
 from typing_extensions import Self
 
-from megatron_dhp.config.refusals import Refusal, Refused, Spelling, flag
+from megatron_dhp.config.refusals import Refusal, Spelling, flag
 from megatron_dhp.config.values import bare, convert, field_kinds, wanted
 from megatron_dhp.errors import DHPError
 
@@ -34,13 +34,24 @@ class FlagSettings:
     """The base of `DHPConfig` and `DataSettings`. A field's annotation says what it takes."""
 
     def __post_init__(self) -> None:
+        self._check(Spelling())
+
+    @classmethod
+    def checked(cls, values: Mapping[str, object], spelling: Spelling) -> Self:
+        """As the constructor, but an error names the settings as a host's users wrote them."""
+        settings = cls()
+        vars(settings).update(values)
+        settings._check(spelling)
+        return settings
+
+    def _check(self, spelling: Spelling) -> None:
         unfit = []
         for name, kind in field_kinds(self.__class__).items():
             try:
                 object.__setattr__(self, name, convert(kind, getattr(self, name), name))
             except DHPError:
                 unfit.append(Refusal(self.argument(name), getattr(self, name), remedy=f"give {wanted(kind)}"))
-        Spelling().refuse(unfit or self._contradictions())
+        spelling.refuse(unfit or self._contradictions())
 
     def _contradictions(self) -> Iterable[Refusal]:
         """What is wrong between fields that are each valid."""
@@ -68,7 +79,5 @@ class FlagSettings:
     @classmethod
     def from_arguments(cls, args: argparse.Namespace) -> Self:
         arguments = {name: cls.argument(name) for name in field_kinds(cls)}
-        try:
-            return cls(**{name: getattr(args, own) for name, own in arguments.items() if hasattr(args, own)})
-        except Refused as error:
-            raise Refused(error.refusals, Spelling.of_arguments(args)) from None
+        given = {name: getattr(args, own) for name, own in arguments.items() if hasattr(args, own)}
+        return cls.checked(given, Spelling.of_arguments(args))

@@ -10,7 +10,6 @@ from megatron_dhp.errors import DHPError
 # Where `apply_recipes` leaves the origin of each argument that a recipe supplied.
 ORIGINS_ARGUMENT = "dhp_config_origins"
 _FLAGS_NAMED_OTHERWISE = {"fp8": "--fp8-format", "fp4": "--fp4-format"}
-_SUBJECT = "this configuration"
 
 
 @dataclass(frozen=True)
@@ -43,10 +42,10 @@ class Spelling:
     def of_arguments(cls, args: object) -> "Spelling":
         return cls(flag, getattr(args, ORIGINS_ARGUMENT, {}))
 
-    def refuse(self, refusals: Iterable[Refusal], subject: str = _SUBJECT) -> None:
+    def refuse(self, refusals: Iterable[Refusal], subject: str = "this configuration") -> None:
         """Raise one error that lists these refusals, if there are any."""
-        if found := list(refusals):
-            raise Refused(found, self, subject)
+        if reasons := "".join(f"\n  - {self.explain(refusal)}" for refusal in refusals):
+            raise DHPError(f"{subject} is refused:{reasons}")
 
     def explain(self, refusal: Refusal) -> str:
         """Its sentence, and a line for each setting in it that came from a file."""
@@ -57,17 +56,6 @@ class Spelling:
         names.pop("dhp", None)  # nearly every reason names it
         lines += [f"{name} is set by {self.origins[name]}" for name in names.values() if name in self.origins]
         return "\n    ".join(lines)
-
-
-class Refused(DHPError):
-    """The error of broken rules. It keeps them, so that a host can spell them its own way."""
-
-    def __init__(self, refusals: list[Refusal], spelling: Spelling, subject: str = _SUBJECT) -> None:
-        super().__init__(f"{subject} is refused:" + "".join(f"\n  - {spelling.explain(each)}" for each in refusals))
-        self.refusals = refusals
-
-    def __reduce__(self) -> tuple[type[DHPError], tuple[str]]:
-        return DHPError, (str(self),)  # between processes, the message is all that matters
 
 
 def _shown(value: object) -> str:

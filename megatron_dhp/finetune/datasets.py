@@ -23,7 +23,6 @@ from megatron_dhp.planner import ModelShape, SizeTable
 from megatron_dhp.planner.memory import sample_loads, tokens_per_patch
 
 _DEFAULT_EVALUATION_STEPS = 10
-_SAMPLES_FOR_FRAME_SIZE = 32
 _PATIENCE = timedelta(days=1)  # indexing a large corpus can take hours; a launcher ends the job if rank 0 dies
 _STORES: list[dist.Store] = []  # kept, so that the server stays up until the process group has taken it over
 
@@ -97,7 +96,7 @@ def open_datasets(
         raise DHPError("no data was given: name a JSON or JSONL manifest of conversations with --data-path.")
     steps = partial(CorpusSteps, seed=args.seed, workers=args.num_workers, mask_broken=settings.broken_media == "mask")
     sources = {split: steps(corpus) for split, corpus in corpora.items()}
-    return sources, shape_for(_patches_per_frame(next(iter(corpora.values()))))
+    return sources, shape_for(next(iter(corpora.values())).patches_per_frame())
 
 
 @contextlib.contextmanager
@@ -167,10 +166,3 @@ def _limit(args: argparse.Namespace, longest: int, shape: ModelShape) -> tuple[C
         return (loads <= budget) & (SizeTable(sizes).tokens <= longest)
 
     return fits, f"{degree} ranks at --dhp-max-tokens-per-rank {budget}, or {name}"
-
-
-def _patches_per_frame(corpus: Corpus) -> int:
-    """The typical size of a frame: the mean, weighted by patches as the encoder's work is."""
-    indices = np.unique(np.linspace(0, len(corpus) - 1, _SAMPLES_FOR_FRAME_SIZE).astype(int))
-    patches = np.array([frame.patches for index in indices for frame in corpus.sample(int(index)).frames], float)
-    return round(patches @ patches / patches.sum()) if len(patches) else 1

@@ -48,7 +48,7 @@ class Patches:
         if missing:
             raise DHPError(
                 f"this {self.host} lacks what DHP hooks: {'; '.join(missing)}. "
-                "Install one of the versions that the README lists."
+                "Install one of the versions that docs/status.md lists."
             )
         for hook, place in found:
             if place is not None and not is_hooked(getattr(*place), hook):

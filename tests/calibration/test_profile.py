@@ -69,7 +69,11 @@ def test_calibration_overwrites_only_profiles(tmp_path):
     (tmp_path / "config.json").write_text("{}")
     check_destination(str(tmp_path / "old.json"))
     check_destination(str(tmp_path / "new" / "profile.json"))
-    for name, message in [("config.json", "would overwrite"), ("", "is a folder"), ("config.json/x", "be written")]:
+    for name, message in [
+        ("config.json", "is not a cost profile"),
+        ("", "is a folder"),
+        ("config.json/x", "is not a folder"),
+    ]:
         with pytest.raises(DHPError, match=message):
             check_destination(str(tmp_path / name))
     with pytest.raises(DHPError, match="add --dhp-profile"):

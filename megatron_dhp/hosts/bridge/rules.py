@@ -12,7 +12,7 @@ from megatron.bridge.utils.common_utils import get_world_size_safe, print_rank_0
 
 from megatron_dhp.config.checkpoints import CheckpointFolders, misplaced_checkpoints
 from megatron_dhp.config.dhp import DHPConfig
-from megatron_dhp.config.refusals import Refusal, Refused, Spelling
+from megatron_dhp.config.refusals import Refusal, Spelling
 from megatron_dhp.config.rules import broken_rules, missing_hierarchy
 from megatron_dhp.config.unsupported import unsupported
 from megatron_dhp.recipes.keys import known_keys
@@ -45,10 +45,9 @@ def note(line: str) -> None:
 
 def dhp_config(config: ConfigContainer) -> DHPConfig:
     """The checked settings of a container's `dhp` section. Without one, DHP is off."""
-    try:
-        return DHPConfig(**dataclasses.asdict(config.dhp)) if hasattr(config, "dhp") else DHPConfig()
-    except Refused as error:
-        raise Refused(error.refusals, _spelling(config)) from None
+    return (
+        DHPConfig.checked(dataclasses.asdict(config.dhp), _spelling(config)) if hasattr(config, "dhp") else DHPConfig()
+    )
 
 
 def check_config(config: ConfigContainer, dhp: DHPConfig) -> None:
