@@ -51,7 +51,7 @@ def test_another_run_is_refused(change, message):
     ("change", "message"),
     [
         ({"version": 2}, "upgrade megatron-dhp"),
-        ({"memory": {"max_tokens_per_rank": 100}}, "memory.capacity_bytes is None"),
+        ({"memory": {"max_tokens_per_rank": 100}}, "capacity_bytes"),
         ({"memory": {**PROFILE.memory, "max_tokens_per_rank": "many"}}, "memory.max_tokens_per_rank is 'many'"),
         ({"quality": {"error": "small"}}, "quality.error is 'small'"),
     ],
