@@ -82,7 +82,7 @@ def assert_padding_and_fillers_do_not_count(folder):
     flags = f"{EXPERTS} {SFT} --moe-aux-loss-coeff 0.5 --train-iters 4 --global-batch-size 1"
     flags += " --optimizer sgd --sgd-momentum 0 --lr 0.3 --no-load-optim"
     alone = train(1, f"{flags} --save {folder} --save-interval 1", folder / "log")
-    layout = "--context-parallel-size 4 --expert-model-parallel-size 2 --dhp-max-tokens-per-rank 16"
+    layout = "--context-parallel-size 4 --expert-model-parallel-size 2 --dhp-max-tokens-per-rank 8"
     run = train(4, f"{flags} {from_step(folder, 1)} {layout}", folder / "other", observer=expert_statistics)
     assert_same_steps(run, alone, [2, 3, 4])
     assert logged(run, "load_balancing_loss") == pytest.approx(logged(alone, "load_balancing_loss")[1:], rel=1e-4)
