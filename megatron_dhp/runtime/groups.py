@@ -177,7 +177,7 @@ def _machine_name() -> str:
 
 
 def _digest(text: str) -> int:
-    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7])
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "big")
 
 
 def _agree_and_locate(pools: list[list[int]], node_name: str, device: torch.device) -> list[int]:
