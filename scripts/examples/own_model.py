@@ -16,6 +16,7 @@ from megatron.core import parallel_state
 from megatron.core.enums import ModelType
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig
 from megatron.training import arguments, get_args, global_vars, pretrain
 from megatron.training.argument_utils import pretrain_cfg_container_from_args
@@ -62,20 +63,22 @@ class Counter(GPTModel):
         super().__init__(config, layers, WORDS, get_args().seq_length, position_embedding_type="rope", **placement)
         self.encoder = nn.Linear(SIDE, config.hidden_size)
 
-    def forward(self, batch: dict[str, Any]) -> Tensor:
+    def forward(self, batch: dict[str, Any], packed_seq_params: PackedSeqParams) -> Tensor:
         """Each row's loss. The rank encodes the pictures that it was dealt, whichever ranks hold their tokens."""
-        hidden, pack, route = self.embedding(batch["tokens"], None), batch["packed_seq_params"], batch["route"]
+        hidden, route = self.embedding(batch["tokens"], None), batch["route"]
         if route is not None:
             pictures = torch.cat([torch.empty(0, SIDE, SIDE), *(stack.frames for stack in batch["pixels"])])
             features = self.encoder(pictures.to(hidden)).flatten(0, 1)[:, None]
-            features = megatron_dhp.place_features(features, route, pack.cp_group)
+            features = megatron_dhp.place_features(features, route, packed_seq_params.cp_group)
             hidden = torch.where(torch.from_numpy(route.is_vision).to(hidden.device)[:, None, None], features, hidden)
-        return super().forward(batch["tokens"], None, None, hidden, batch["labels"], packed_seq_params=pack)
+        return super().forward(
+            batch["tokens"], None, None, hidden, batch["labels"], packed_seq_params=packed_seq_params
+        )
 
 
 def forward_step(batches: Iterator[dict[str, Any]], model: Counter) -> tuple[Tensor, Callable[..., object]]:
     batch = next(batches)
-    return model(batch), partial(loss, batch["loss_mask"])
+    return model(batch, batch["packed_seq_params"]), partial(loss, batch["loss_mask"])
 
 
 def loss(mask: Tensor, losses: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
