@@ -1,6 +1,7 @@
 """The oracle: transformers' own model, one whole sample at a time, under torch's Adam. No Megatron, no plan."""
 
 import torch
+from torch.nn.functional import cross_entropy
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from megatron_dhp.data.corpus import open_corpus
@@ -61,7 +62,8 @@ def train_reference(folder, manifest, *, steps=STEPS, frozen=(), batches=None, w
             parameter.grad = torch.zeros_like(parameter)
         total = 0.0
         for inputs in samples:
-            loss = model(**inputs, num_items_in_batch=targets).loss
+            labels = inputs.pop("labels")  # not the model's own loss: some releases ignore num_items_in_batch
+            loss = cross_entropy(model(**inputs).logits[0, :-1], labels[0, 1:], reduction="sum") / targets
             if loss.requires_grad:  # not so for text alone under a frozen language model
                 loss.backward()
             total += loss.item()
