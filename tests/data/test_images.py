@@ -148,7 +148,7 @@ def test_the_times_of_an_animation(name, tmp_path):
     assert probe(path).seconds(range(5), 2) == [0, 0.2, 3.2, 3.25, 3.75]
     assert probe(path, start=1, end=3.5).seconds(range(3), 2) == [0, 2.2, 2.25]
     assert [frame[0, 0, 0] for frame in read(path, [0, 2], start=1, end=3.5)] == [5, 15]
-    assert probe(write_animation(path, [0] * 5)).fps == 10
+    assert probe(write_animation(path, [0] * 5)).seconds([4], 2) == [0.4]
 
 
 def test_the_still_at_the_start_of_a_png_is_no_frame(tmp_path):
@@ -173,6 +173,6 @@ def test_no_picture_of_a_file_is_dropped(name, kind, message, tmp_path):
 def test_a_preview_is_no_further_picture(tmp_path):
     whole, small = Image.new("RGB", (32, 16), "white"), Image.new("RGB", (8, 4))
     whole.save(tmp_path / "a.jpg", "MPO", save_all=True, append_images=[small])
-    whole.save(tmp_path / "a.tif", save_all=True, append_images=[small], tiffinfo={254: 1})
+    whole.save(tmp_path / "a.tif", save_all=True, append_images=[small.copy()], tiffinfo={254: 1})
     for name in ("a.jpg", "a.tif"):
         np.testing.assert_array_equal(shown(tmp_path / name), whole)

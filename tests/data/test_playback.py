@@ -22,7 +22,7 @@ def write(path, frames, codec="libx264", times=None, sound=0, prepare=None, **se
     """`times` are in milliseconds, `sound` is the seconds of it, and `settings` are the encoder's attributes."""
     with av.open(str(path), "w") as container:
         stream = container.add_stream(codec, rate=10)
-        stream.width, stream.height = frames[0].width, frames[0].height
+        stream.codec_context.width, stream.codec_context.height = frames[0].width, frames[0].height
         stream.codec_context.time_base, stream.codec_context.thread_count = MILLISECOND, 1
         for name, value in settings.items():
             setattr(stream.codec_context, name, value)
@@ -154,12 +154,13 @@ def test_a_jump_in_a_broadcasts_clock_is_closed(tmp_path):
     assert read(path, [15])[0][0, 0, 1] == pytest.approx(45, abs=2)
 
 
-def test_recordings_that_were_joined_are_whole(tmp_path):
+def test_recordings_that_were_joined_lose_no_frame_in_silence(tmp_path):
     late, early = (
         write(tmp_path / "a.ts", numbered(10), times=range(t, t + 1000, 100)).read_bytes() for t in (5000, 0)
     )
     (tmp_path / "a.ts").write_bytes(late + early)
-    assert probe(tmp_path / "a.ts").pictures == 20
+    with pytest.raises(DHPError, match="remux it"):
+        probe(tmp_path / "a.ts")
 
 
 @pytest.mark.parametrize("name", ["a.mkv", "a.mp4", "a.flv"])

@@ -28,7 +28,8 @@ def show(processor, info, **keys):
 def roomy_qwen(checkpoints):
     """With the limits that qwen-vl-utils has where a row states none."""
     limits = {"image_min_pixels": 4 * CELL, "image_max_pixels": 16384 * CELL, "video_max_pixels": 230_400 * CELL}
-    return load_processor(checkpoints["qwen3_vl"], DataSettings(**limits, video_max_frame_pixels=768 * CELL))
+    limits |= {"video_max_frame_pixels": 768 * CELL, "video_max_frames": 768}
+    return load_processor(checkpoints["qwen3_vl"], DataSettings(**limits))
 
 
 @pytest.mark.parametrize(

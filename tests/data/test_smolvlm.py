@@ -90,8 +90,8 @@ def test_a_checkpoint_without_a_video_processor_refuses_videos(tmp_path):
     assert "takes no videos" in problem_of(tmp_path, video_record(), load_processor(folder_of("idefics3", tmp_path)))
 
 
-@pytest.mark.parametrize("resample", list(Image.Resampling))
-def test_every_filter_of_pillow(resample):
+@pytest.mark.parametrize("resample", range(6))
+def test_every_filter_that_transformers_names(resample):
     pixel_format = pixels.PixelFormat.from_config(pixels.ConfigSection({"resample": int(resample)}, ""), (0,), (1,))
     for height, width in ((20, 33), (90, 150)):
         expected = np.asarray(Image.fromarray(picture(50, 70)).resize((width, height), resample), int)

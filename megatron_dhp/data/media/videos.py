@@ -131,7 +131,11 @@ def _survey(path: str, stamp: int) -> _Survey:
         unit, rate = float(stream.time_base or 1), float(stream.average_rate or stream.guessed_rate or 25)
         listed, duration = stream.frames, (container.duration or 0) / av.time_base
         # A player's clock starts with the sound, if that comes first.
-        sounds = [float(each.start_time * each.time_base) for each in container.streams.audio if _is_timed(each)]
+        sounds = [
+            each.start_time * float(each.time_base or 0)
+            for each in container.streams.audio
+            if each.start_time is not None
+        ]
         lead = (first or 0) * unit - max(0, min(sounds, default=np.inf))
     packets = packets or _times_from_packets(path, first)
     if packets.times is None:
@@ -146,10 +150,6 @@ def _survey(path: str, stamp: int) -> _Survey:
     cut_short = name in _STATE_DURATION and duration - packets.end > 0.5 + 2 / rate
     timeline = Timeline(seconds + lead if lead > _MUXING_DELAY else seconds, rate)
     return _Survey(look, timeline, packets, duration if cut_short else 0)
-
-
-def _is_timed(stream: av.stream.Stream) -> bool:
-    return stream.start_time is not None and bool(stream.time_base)
 
 
 def _look(frame: av.VideoFrame, stream: av.VideoStream) -> MediaInfo:
@@ -179,14 +179,14 @@ def _times_from_table(container: InputContainer, stream: av.VideoStream, first: 
     if "mp4" not in container.format.name or len(entries) < 2:
         return None
     table = np.array([(e.timestamp, e.is_keyframe, e.is_discard, e.pos + e.size) for e in entries], np.int64)
-    if (lost := table[:, 3] > container.size).any():
+    if (lost := table[:, 3] > (container.size or np.inf)).any():
         raise DHPError(f"it is cut short after {lost.argmax()} of {len(table)} frames: copy it again")
     steps = np.diff(table[:, 0])
     if len(table) != stream.frames or steps[0] <= 0 or (steps != steps[0]).any() or table[:, 2].any():
         return None
     times = first + steps[0] * np.arange(len(table))
     container.seek(int(times[-1]), stream=stream)
-    tail = sorted(packet.pts for packet in container.demux(stream) if packet.size)
+    tail = sorted(packet.pts or 0 for packet in container.demux(stream) if packet.size)
     if not tail or tail != times[-len(tail) :].tolist():
         return None
     return _Packets(times, times[table[:, 1] > 0])
@@ -204,7 +204,7 @@ def _times_from_packets(path: str, first: int | None) -> _Packets:
                 continue
             number = packet.stream_index
             if packet.is_corrupt and (in_avi or number == video.stream.index):
-                raise DHPError(f"it is cut short or damaged after {count} frames: copy it again")
+                raise DHPError(f"it is cut short or damaged after {count} frames: copy or remux it")
             ends[number] = max(ends.get(number, 0), (packet.pts or packet.dts or 0) + (packet.duration or 0))
             if number != video.stream.index:
                 continue

@@ -69,7 +69,7 @@ def test_long_samples_are_never_dropped_unasked(table, capsys):
         (["--virtual-stages", "2"], "needs a pipeline"),
         (["--device", "l40s"], "holds no micro-batch"),
         (["--steps", "1e9"], "over the limit of 10,000 steps"),
-        (["--output", "picture.txt"], "end it in .png"),
+        (["--output", "picture.txt"], "end its name in .png"),
     ],
 )
 def test_simulate_refuses_bad_flags(table, capsys, flags, message):
