@@ -76,7 +76,7 @@ def test_calibration_overwrites_only_profiles(tmp_path):
     ]:
         with pytest.raises(DHPError, match=message):
             check_destination(str(tmp_path / name))
-    with pytest.raises(DHPError, match="add --dhp-profile"):
+    with pytest.raises(DHPError, match="name a file in --dhp-profile"):
         DHPConfig(calibrate_only=True)
 
 
