@@ -14,12 +14,16 @@ from megatron_dhp.data.settings import DataSettings
 from megatron_dhp.demo.tiny import write_tiny_model
 from tests.data.helpers import corpus_of, picture, problem_of, published, said, video_record, write_image, write_video
 from tests.data.test_processors import edit_json, messages
+from tests.ranks import skip_training_if_quick
 
 IMAGES, VIDEOS = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
 
 def folder_of(model, tmp_path):
-    return published(model) if "/" in model else write_tiny_model(tmp_path / "model", model)
+    if "/" not in model:
+        return write_tiny_model(tmp_path / "model", model)
+    skip_training_if_quick()
+    return published(model)
 
 
 def check(folder, cases, root, settings=None, **options):

@@ -171,12 +171,12 @@ def _model(arguments: argparse.Namespace) -> Model:
     model = load_model(arguments.model)
     if arguments.ep > 1 and not model.experts:
         raise DHPError(f"--ep is {arguments.ep}, but {model.name} has no experts; drop it")
-    vision = model.encoder and vision_shape(
-        model.encoder,
-        frame_patches(model.encoder, arguments.tokens_per_frame or TOKENS_PER_FRAME),
-        trainable=not arguments.freeze_encoder,
-        recompute=arguments.recompute,
-    )
+    vision = None
+    if model.encoder:
+        patches = frame_patches(model.encoder, arguments.tokens_per_frame or TOKENS_PER_FRAME)
+        vision = vision_shape(
+            model.encoder, patches, trainable=not arguments.freeze_encoder, recompute=arguments.recompute
+        )
     shape = dataclasses.replace(model.shape, tensor_parallel=arguments.tp, recompute=arguments.recompute, vision=vision)
     return dataclasses.replace(model, shape=shape)
 
