@@ -17,7 +17,7 @@ from megatron_dhp.models.description import ModelDescription
 _TOLERANCE = 1e-4
 _UNSUPERVISED = -100
 # A question, its answer, and the height and width of each picture that goes before it.
-_EXAMPLES = (
+_EXAMPLES: Sequence[tuple[str, str, list[tuple[int, int]]]] = (
     ("Which way does the red ball move?", "It moves to the left, and then it falls.", []),
     ("What is this?", "A wide picture of noise.", [(90, 161)]),
     ("And these two?", "A tall one and a square one.", [(203, 120), (64, 64)]),

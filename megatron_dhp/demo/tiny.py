@@ -38,8 +38,8 @@ def write_tiny_model(
     has_tower = registry.families()[family].tower is not None
     tokenizer = _tokenizer(tiny.special_tokens)
 
-    def ids(tokens: Mapping[str, object]) -> dict[str, int]:
-        return {key: tokenizer.token_to_id(token) for key, token in tokens.items()}
+    def ids(tokens: Mapping[str, object]) -> dict[str, int | None]:
+        return {key: tokenizer.token_to_id(str(token)) for key, token in tokens.items()}
 
     tied = {"tie_word_embeddings": tied_embeddings}
     decoder_ids = ids({"eos_token_id": tiny.tokenizer_config["eos_token"], **tiny.decoder_token_ids})

@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from typing_extensions import Self
 
@@ -36,4 +37,5 @@ class Origin:
             raise DHPError(f"{path} is not of version 1 or {_VERSION}: upgrade megatron-dhp, or delete the file.")
         kinds = {"hf_model": str, "data": str | None, "dimensions": dict, "seed": int | None, "data_start": int}
         note = {"hf_model": None, **note}
-        return cls(**{key: convert(kind, note[key], key, str(path)) for key, kind in kinds.items() if key in note})
+        values: dict[str, Any] = {key: convert(kinds[key], note[key], key, str(path)) for key in kinds if key in note}
+        return cls(**values)

@@ -9,6 +9,7 @@ from megatron_dhp.data.settings import DataSettings
 from tests.families.published import FOOTAGE, Transformers, download, example_rows
 from tests.training.jobs import assert_same_training, train
 
+TOLERANCE = 2e-5  # a norm that is summed in fp32 on a CPU is further off, at these sizes
 SPLIT_IN_3 = ["--dhp-solver", "static", "--dhp-static-degree", 3, "--dhp-a2a-size"]
 
 
@@ -43,7 +44,7 @@ def test_smolvlm_on_a_photograph_as_an_all_to_all(tmp_path):
     expected = start.first_step(rows[1:2], freeze_encoder=True)
     run = fine_tune(name, rows[1:2], tmp_path, 3, 2, "--image-max-tiles", 1, "--freeze-encoder", *SPLIT_IN_3, 3)
     first, second = run.steps
-    assert_same_training([first], [expected])
+    assert_same_training([first], [expected], TOLERANCE)
     assert run.shapes() == {(3, 1)} and second["loss"] < first["loss"]
 
 
@@ -56,7 +57,7 @@ def test_smollm2_learns_its_answer_as_a_ring(tmp_path):
     expected = start.first_step(rows, freeze_encoder=False)
     saving = ["--save", tmp_path / "out", "--no-save-optim", "--lr-decay-style", "constant"]
     run = fine_tune(name, rows, tmp_path, 3, 4, *SPLIT_IN_3, 1, *saving)
-    assert_same_training(run.steps[:1], [expected])
+    assert_same_training(run.steps[:1], [expected], TOLERANCE)
     assert run.shapes() == {(1, 3)}
     assert main(["export", str(tmp_path / "out"), "--output", str(tmp_path / "tuned")]) == 0
     assert Transformers(tmp_path / "tuned").greedy_answer(chat) == answer
