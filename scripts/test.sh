@@ -26,7 +26,7 @@ if [[ $(python_version python) != 3.1[01] ]]; then # Bridge and the newer cores 
     for release in "$OLDEST_CORE" 0.18.2 0.19.2 0.20.1; do
         side_install "cores/$release" "megatron-core==$release"
     done
-    side_install bridge "$(cat tests/bridge/requirements.txt)"
+    side_install bridge "$(cat tests/hosts/bridge/requirements.txt)"
     export MEGATRON_DHP_CORES=$VENV/cores MEGATRON_DHP_OLD_CORE=$VENV/cores/$OLDEST_CORE
     export MEGATRON_DHP_BRIDGE_SITE=$VENV/bridge
 fi

@@ -26,7 +26,9 @@ class Sequences:
         samples = np.split(np.arange(len(self._of_sample)), self.first_samples[1:])
         return Plan(
             tuple(
-                tuple(replace(group, samples=[int(n) for s in group.samples for n in samples[s]]) for group in groups)
+                tuple(
+                    replace(group, samples=tuple(int(n) for s in group.samples for n in samples[s])) for group in groups
+                )
                 for groups in plan.micro_batches
             )
         )

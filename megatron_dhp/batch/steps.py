@@ -49,7 +49,7 @@ class StepPlanner:
         """The step without its micro-batches. It is a function of the sizes, so all ranks arrive at the same."""
         sequences = Sequences(sizes, continues)
         if self.keeps_sequences_whole:
-            first_names = [names[number] for number in sequences.first_samples]
+            first_names = [names[number] for number in sequences.first_samples.tolist()]
             plan = sequences.plan_of_samples(solve(self.problem, sequences.sizes, self.solver, first_names))
         else:
             plan = solve(self.problem, sizes, self.solver, names)

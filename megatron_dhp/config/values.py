@@ -88,9 +88,13 @@ def check_fields(instance: Any) -> None:
         object.__setattr__(instance, name, convert(kind, getattr(instance, name), name))
 
 
-@functools.cache
 def field_kinds(record: Annotation) -> Mapping[str, Annotation]:
     """The annotations of a dataclass or a TypedDict."""
+    return _field_kinds(record)
+
+
+@functools.cache
+def _field_kinds(record: Annotation) -> Mapping[str, Annotation]:
     hints = typing.get_type_hints(record, include_extras=True)
     if dataclasses.is_dataclass(record):
         return {field.name: hints[field.name] for field in dataclasses.fields(record) if field.init}
@@ -118,7 +122,7 @@ def wanted(kind: Annotation) -> str:
         return f"a list in brackets, each item {wanted(inner[0])}"
     if _is_record(kind):
         return f"a mapping with the keys {', '.join(field_kinds(kind))}"
-    if (origin or kind) in (dict, Mapping):
+    if origin in (dict, Mapping) or kind in (dict, Mapping):
         return "a mapping of keys and values"
     return _WORDS.get(kind) or f"a {getattr(kind, '__name__', kind)}"
 

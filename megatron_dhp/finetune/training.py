@@ -119,9 +119,10 @@ def open_fine_tuning(
 
 
 def _shape(args: argparse.Namespace, description: ModelDescription, tuning: Tuning, frame_patches: int) -> ModelShape:
-    vision = description.encoder and vision_shape(
-        description.encoder, frame_patches, trainable=not tuning.freeze_encoder, recompute=tuning.recompute_encoder
-    )
+    vision = None
+    if description.encoder:
+        trainable, recompute = not tuning.freeze_encoder, tuning.recompute_encoder
+        vision = vision_shape(description.encoder, frame_patches, trainable=trainable, recompute=recompute)
     config = argparse.Namespace(**vars(args), gated_linear_unit=True)
     return model_shape(config, args.padded_vocab_size, trainable=not tuning.freeze_language, vision=vision)
 

@@ -26,7 +26,7 @@ class Cut(NamedTuple):
     layers: int
 
 
-class Span(NamedTuple):
+class StageChoice(NamedTuple):
     """A stage: the layers from `start` to `stop - 1`, on this many slots."""
 
     start: int
@@ -90,7 +90,7 @@ def best_end(job: PipelineJob, summary: Floats) -> Cut | None:
     return Cut(stages, layers) if np.isfinite(seconds) else None
 
 
-def trace_back(costs: SiteCosts, incoming: Floats, end: Cut, bottleneck: float) -> tuple[Cut, list[Span]]:
+def trace_back(costs: SiteCosts, incoming: Floats, end: Cut, bottleneck: float) -> tuple[Cut, list[StageChoice]]:
     """Where this site begins, and its stages, if it is to reach `end` within `bottleneck`, as `extend` found it can.
 
     Of the ways to do so, take one with the fewest slots, and of those the most even in layers.
@@ -109,11 +109,11 @@ def trace_back(costs: SiteCosts, incoming: Floats, end: Cut, bottleneck: float) 
         if costs.inner_cut[stop] <= bottleneck:
             ready[1:, stop] = np.minimum(entry[1:, stop], prices.min(axis=1))
 
-    spans: list[Span] = []
+    spans: list[StageChoice] = []
     while not spans or np.isinf(entry[end]):  # entering the site here is free, so it beats any further stage
         starts, slots = last_stage[end.layers]
         start = int(starts[end.stages - 1])
-        spans.append(Span(start, end.layers, int(slots[start])))
+        spans.append(StageChoice(start, end.layers, int(slots[start])))
         end = Cut(end.stages - 1, start)
     return end, spans[::-1]
 

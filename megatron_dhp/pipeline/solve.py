@@ -12,7 +12,7 @@ from megatron_dhp.pipeline.costs import Floats, SiteCosts
 from megatron_dhp.pipeline.limits import check_job, check_sites, explain_failure
 from megatron_dhp.pipeline.plan import Launch, PipelinePlan, Stage
 from megatron_dhp.pipeline.problem import PipelineJob, PipelineProblem, Site
-from megatron_dhp.pipeline.search import Cut, Span, best_end, empty_summary, extend, trace_back
+from megatron_dhp.pipeline.search import Cut, StageChoice, best_end, empty_summary, extend, trace_back
 
 
 class _Search(NamedTuple):
@@ -38,7 +38,7 @@ def plan_pipeline(problem: PipelineProblem, *, megatron: bool = False) -> Pipeli
     return _trace(best)
 
 
-def describe_stages(costs: SiteCosts, spans: Sequence[Span], link_seconds: float | None) -> list[Stage]:
+def describe_stages(costs: SiteCosts, spans: Sequence[StageChoice], link_seconds: float | None) -> list[Stage]:
     """One site's stages; `link_seconds` is the communication into the first."""
     arrivals = [link_seconds, *(float(costs.inner_cut[span.start]) for span in spans[1:])]
     return [costs.describe(*span, arrival) for span, arrival in zip(spans, arrivals, strict=True)]

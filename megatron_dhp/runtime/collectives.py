@@ -108,7 +108,7 @@ class ExchangeGroup(dist.ProcessGroup):
         outputs = _split(output.detach(), output_sizes, self.size())
         return self.alltoall(outputs, _split(input, input_sizes, self.size()))
 
-    def allgather(
+    def allgather(  # type: ignore[override]
         self, outputs: Sequence[Sequence[Tensor]], inputs: Sequence[Tensor], opts: object = None
     ) -> dist.Work:  # type: ignore[override]
         for gathered, tensor in zip(outputs, inputs, strict=True):

@@ -84,7 +84,7 @@ class Communicator:
             # Each call may block until its peer makes the matching one. Taking all messages in one global
             # order, by (sender, receiver), leaves no cycle of waits.
             operations.sort(key=lambda o: (self._rank, o.peer) if o.op is dist.isend else (o.peer, self._rank))
-            works = [operation.op(operation.tensor, operation.peer, self.group) for operation in operations]
+            works = [work for each in operations if (work := each.op(each.tensor, each.peer, self.group)) is not None]
         return Transfer(works, [*sends.values(), *receives.values()])
 
 

@@ -11,7 +11,7 @@ from megatron_dhp.planner import Plan, Problem, solve
 from megatron_dhp.tools.bench import run as bench
 from megatron_dhp.tools.bench.results import describe
 from tests import ranks
-from tests.calibration.observers import briefly
+from tests.engine.calibration.observers import briefly
 
 
 def bench_rank(words):

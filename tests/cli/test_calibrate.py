@@ -5,7 +5,7 @@ import pytest
 from megatron_dhp.cli import main
 from megatron_dhp.planner.profile import Profile
 from tests import ranks
-from tests.calibration.observers import briefly
+from tests.engine.calibration.observers import briefly
 
 
 def calibrate_rank(words):

@@ -1,1 +1,1 @@
-from tests.training.conftest import checkpoint, manifest, oracle  # noqa: F401
+from tests.finetune.conftest import checkpoint, manifest, oracle  # noqa: F401

@@ -7,7 +7,7 @@ from megatron_dhp.data.corpus import open_corpus
 from megatron_dhp.data.processors import load_processor
 from megatron_dhp.data.settings import DataSettings
 from tests.families.published import FOOTAGE, Transformers, download, example_rows
-from tests.training.jobs import assert_same_training, train
+from tests.finetune.jobs import assert_same_training, train
 
 TOLERANCE = 2e-5  # a norm that is summed in fp32 on a CPU is further off, at these sizes
 SPLIT_IN_3 = ["--dhp-solver", "static", "--dhp-static-degree", 3, "--dhp-a2a-size"]

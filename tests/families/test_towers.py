@@ -17,8 +17,8 @@ from megatron_dhp.models.description import ModelDescription
 from megatron_dhp.models.tower import Tuning
 from megatron_dhp.registry import families
 from megatron_dhp.runtime.kernels import select, select_kernel
+from tests.finetune.reference import load_model, model_inputs
 from tests.runtime import doubles
-from tests.training.reference import load_model, model_inputs
 
 CPU = torch.device("cpu")
 TOWERS = [name for name, family in families().items() if family.tower]

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from megatron_dhp.cli import main
 from megatron_dhp.demo.clips import WORDS
 from megatron_dhp.demo.tiny import write_tiny_model
-from tests.training.jobs import PP2, TP2, assert_same_training, flags_for, train
-from tests.training.reference import load_model
+from tests.finetune.jobs import PP2, TP2, assert_same_training, flags_for, train
+from tests.finetune.reference import load_model
 
 SP = "--sequence-parallel"
 RING_OF_3 = ["--dhp-solver", "static", "--dhp-static-degree", 3]

@@ -47,7 +47,7 @@ def model_flags(folder, recipe):
 def script_job(folder, name):
     """What the script would have torchrun start."""
     text = name == "text-sft.sh"
-    words = [ROOT / "tests/scripts", "tokenizer"] if text else []
+    words = [ROOT / "tests/hosts/megatron_lm", "tokenizer"] if text else []
     words += [DATA, "my run", *OWN_FLAGS, *([] if text else model_flags(folder, "qwen3-vl-8b"))]
     environment = os.environ | CLUSTER | {"PATH": f"{folder}/bin:{os.environ['PATH']}"}
     subprocess.run([ROOT / "scripts/examples" / name, *words], cwd=folder, env=environment, check=True, timeout=60)
@@ -62,7 +62,7 @@ def recipe_job(folder, name):
     model = name if name == "demo" or "num_layers" in RECIPES[name].get("model", {}) else "qwen3-vl-8b"
     words = ["--dhp-config", model, "--dhp-config", name, "--data-path", DATA, *OWN_FLAGS]
     if model == "long-context-sft":
-        script = str(ROOT / "tests/scripts/pretrain_gpt.py")
+        script = str(ROOT / "tests/hosts/megatron_lm/pretrain_gpt.py")
         words = ["megatron_dhp.launch", script, *words, "--tokenizer-type", "NullTokenizer", "--vocab-size", "63"]
     else:
         words = ["megatron_dhp.pretrain_vlm", *words, "--train-iters", "9", *model_flags(folder, model)]

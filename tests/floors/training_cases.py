@@ -3,8 +3,8 @@
 import pytest
 
 from megatron_dhp import registry
-from tests.training.conftest import checkpoint, manifest, oracle  # noqa: F401
-from tests.training.jobs import assert_same_training, flags_for, train
+from tests.finetune.conftest import checkpoint, manifest, oracle  # noqa: F401
+from tests.finetune.jobs import assert_same_training, flags_for, train
 
 FAMILIES = {family.tiny: model_type for model_type, family in registry.families().items() if family.tiny}
 

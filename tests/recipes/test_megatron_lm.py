@@ -7,7 +7,7 @@ from megatron_dhp.config.unsupported import UNSUPPORTED
 from megatron_dhp.demo.job import demo_flags
 from megatron_dhp.recipes.keys import known_keys
 from tests.cli.test_check import MODELS, TRAP
-from tests.training import jobs
+from tests.finetune import jobs
 
 
 def settings(args):

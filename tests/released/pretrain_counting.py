@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from megatron.training import get_args, global_vars
 
-from tests.scripts import pretrain_gpt
+from tests.hosts.megatron_lm import pretrain_gpt
 
 
 class Loader:

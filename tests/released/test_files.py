@@ -14,7 +14,7 @@ import pytest
 import yaml
 
 from megatron_dhp import pipeline, planner
-from tests.bridge.conftest import bridge  # noqa: F401
+from tests.hosts.bridge.conftest import bridge  # noqa: F401
 from tests.released import runs
 from tests.released.runs import FAMILIES, FILES, NORTH, SOUTH, command, train
 

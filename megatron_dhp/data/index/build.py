@@ -16,7 +16,7 @@ import numpy as np
 
 from megatron_dhp.data.blend import Manifest
 from megatron_dhp.data.conversation import Conversation, Medium
-from megatron_dhp.data.index.store import COLUMNS, Details, Origin, SizeIndex, Summary, write_index
+from megatron_dhp.data.index.store import COLUMNS, Details, IndexInputs, SizeIndex, Summary, write_index
 from megatron_dhp.data.manifest import Record, manifest_encoding, parse_record, record_digest, record_name, scan_records
 from megatron_dhp.data.media.files import MediaInfo, file_stamp
 from megatron_dhp.data.processors import Processor, VisionProcessor
@@ -149,7 +149,7 @@ def content_digest(path: str) -> str:
     return digest.hexdigest()
 
 
-def build_index(manifest: str, target: Path, origin: Origin, sizer: Sizer, workers: int | None, bar: bool) -> None:
+def build_index(manifest: str, target: Path, origin: IndexInputs, sizer: Sizer, workers: int | None, bar: bool) -> None:
     """Writes the index to `target` chunk by chunk, so that memory does not grow with the manifest."""
 
     def place(record: Record) -> str:

@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from megatron_dhp.data.blend import Manifest
 from megatron_dhp.data.index.build import Sizer, build_index, content_digest
-from megatron_dhp.data.index.store import RULES, VERSION, Origin, SizeIndex
+from megatron_dhp.data.index.store import RULES, VERSION, IndexInputs, SizeIndex
 from megatron_dhp.data.media.files import file_stamp
 from megatron_dhp.data.processors import Processor
 from megatron_dhp.data.settings import DataSettings
@@ -29,7 +29,7 @@ def open_index(
     """The manifest's index, which is built if none is true any longer, or if `decode` asks to look for damage."""
     path = Path(os.path.abspath(manifest.path))
     decoders = [importlib.import_module(name).__version__ for name in ("av", "PIL") if processor.markers]
-    origin = Origin(rules=RULES, processor=processor.digest, manifest=file_stamp(str(path)), decoders=decoders)
+    origin = IndexInputs(rules=RULES, processor=processor.digest, manifest=file_stamp(str(path)), decoders=decoders)
     prefix = hashlib.sha256(os.fsencode(f"{path}\0{manifest.root}\0{VERSION}")).hexdigest()[:16]
     name = f"{prefix}-{processor.digest[:16]}{f'-{manifest.most_tiles}' if manifest.most_tiles else ''}.index"
     folders, workers = _cache_folders(path, settings), settings.index_workers
@@ -89,7 +89,7 @@ def _make_as_private(paths: Iterable[Path], manifest: Path) -> None:
 
 
 def _open_if_true(
-    path: Path, manifest: str, origin: Origin, check_media: bool, workers: int | None
+    path: Path, manifest: str, origin: IndexInputs, check_media: bool, workers: int | None
 ) -> SizeIndex | None:
     index = SizeIndex.try_open(path)
     if index is None or any(index.header.get(key) != value for key, value in origin.items()):

@@ -28,7 +28,7 @@ _LONGEST_PATH = 2**16  # bytes, with room for the media root
 COLUMNS = ("lines", "entries", "offsets", "lengths", "digests", "sizes", "detail_ends", "stamps")
 
 
-class Origin(TypedDict):
+class IndexInputs(TypedDict):
     """What an index was built from. It is built again when any of this changes."""
 
     rules: int
@@ -37,7 +37,7 @@ class Origin(TypedDict):
     decoders: list[str]  # their versions, since another may read a file that this one cannot
 
 
-class Summary(Origin):
+class Summary(IndexInputs):
     changed: int  # when the manifest last changed, by a clock that no program can set back
     content: str  # the digest of its bytes
     encoding: str

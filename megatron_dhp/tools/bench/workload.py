@@ -17,7 +17,7 @@ _MEDIAN_SECONDS, _SIGMA = 8.0, 0.9
 
 
 @dataclass(frozen=True, kw_only=True)
-class Workload:
+class BenchSize:
     """The sizes of the model and the clips that suit one kind of device."""
 
     language: dict[str, int]  # keys of the checkpoint's config
@@ -47,14 +47,14 @@ class Workload:
         return write_demo_data(folder, samples, mix=mix, clip_sizes=self.clip_sizes)
 
 
-ON_CPU = Workload(
+ON_CPU = BenchSize(
     language={"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 8, "head_dim": 32},
     vision={"hidden_size": 96, "intermediate_size": 384, "num_heads": 3},
     clip_sizes=((128, 128), (96, 160)),
     samples_per_batch=32,
     flags=("--dhp-cpu", "--num-workers", "1"),
 )
-ON_ACCELERATORS = Workload(
+ON_ACCELERATORS = BenchSize(
     language={
         **{"num_hidden_layers": 28, "hidden_size": 1024, "intermediate_size": 3072, "vocab_size": 151936},
         **{"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128},

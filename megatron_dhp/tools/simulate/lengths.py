@@ -38,7 +38,7 @@ class Lengths:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sampling:
+class TableSampling:
     """How a table's durations and sizes in pixels become tokens. None is the default, or what the table gives."""
 
     data: DataSettings = field(default_factory=DataSettings)
@@ -46,7 +46,7 @@ class Sampling:
     source_fps: float | None = None
 
 
-def load_lengths(path: str, model: Model, sampling: Sampling) -> Lengths:
+def load_lengths(path: str, model: Model, sampling: TableSampling) -> Lengths:
     path = os.path.expanduser(path)
     opening = _opening(path)
     if path.endswith(".index"):
@@ -113,7 +113,7 @@ def _opening(path: str) -> str:
         raise DHPError(f"cannot read {path}: {error.strerror}; check the path") from None
 
 
-def _refuse_settings(sampling: Sampling, source: str, usable: tuple[str, ...]) -> None:
+def _refuse_settings(sampling: TableSampling, source: str, usable: tuple[str, ...]) -> None:
     given = {"tokens_per_frame": sampling.tokens_per_frame, "source_fps": sampling.source_fps}
     given |= {
         each.name: getattr(sampling.data, each.name)
@@ -163,7 +163,7 @@ def _from_manifest(path: str, model: Model, settings: DataSettings) -> Lengths:
     return Lengths(sizes, corpus.name, notes, corpus.patches_per_frame() if sizes.patches.any() else None)
 
 
-def _from_table(table: Table, model: Model, sampling: Sampling) -> Lengths:
+def _from_table(table: Table, model: Model, sampling: TableSampling) -> Lengths:
     columns, per_token = table.columns, model.encoder.patches_per_token if model.encoder else 4
     notes = [f"ignored the column(s) {', '.join(table.ignored)}"] if table.ignored else []
     markers, per_frame = 0, None

@@ -24,7 +24,7 @@ from megatron_dhp.planner.profile import Profile
 from megatron_dhp.tools.simulate.cluster import Cluster
 from megatron_dhp.tools.simulate.lengths import (
     Lengths,
-    Sampling,
+    TableSampling,
     limit_lengths,
     load_lengths,
     longest_like,
@@ -222,7 +222,7 @@ def _was_measured_on(profile: Profile, cluster: Cluster, model: Model) -> bool:
 
 
 def _lengths(path: str, model: Model, arguments: argparse.Namespace) -> Lengths:
-    sampling = Sampling(
+    sampling = TableSampling(
         data=DataSettings.from_arguments(arguments),
         tokens_per_frame=arguments.tokens_per_frame,
         source_fps=arguments.source_fps,

@@ -2,7 +2,7 @@ import numpy as np
 
 from megatron_dhp.planner import SizeTable
 from megatron_dhp.tools.bench.contest import best_static
-from tests.calibration.test_fit import BUDGET, problem_on
+from tests.engine.calibration.test_fit import BUDGET, problem_on
 
 
 def test_the_static_degree_holds_the_longest_sample_of_any_batch():

@@ -5,7 +5,7 @@ import pytest
 from megatron_dhp.planner.profile import Profile
 from megatron_dhp.tools.bench.contest import turns
 from megatron_dhp.tools.bench.results import Timed, describe, summarise
-from tests.calibration.test_fit import SHAPE, problem_on
+from tests.engine.calibration.test_fit import SHAPE, problem_on
 
 TOKENS, SECONDS = 600, {"one_rank": 6.0, "static": 4.0, "paper": 5.0, "default": 3.0}
 

@@ -13,14 +13,14 @@ from megatron_dhp.data.processors import load_processor
 from megatron_dhp.data.settings import DataSettings
 from megatron_dhp.demo.tiny import write_tiny_model
 from megatron_dhp.planner.models import load_model
-from megatron_dhp.tools.simulate.lengths import Sampling, load_lengths
+from megatron_dhp.tools.simulate.lengths import TableSampling, load_lengths
 from tests.data.helpers import corpus_of, llava, video_record, write_image, write_video
 
 
 def sizes_of(folder, text, model="qwen3-vl-8b", encoding="utf-8", **sampling):
     path = folder / "lengths.csv"
     path.write_bytes(text.encode(encoding))
-    return load_lengths(str(path), load_model(model), Sampling(**sampling)).sizes.array.tolist()
+    return load_lengths(str(path), load_model(model), TableSampling(**sampling)).sizes.array.tolist()
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_a_table_is_sized_as_its_media_would_be_in_training(family, tmp_path):
 def test_a_preset_has_the_published_budget(tmp_path):
     """The first two are what transformers' processor gives for 16 and 64 frames of 1280 x 720."""
     (tmp_path / "a.csv").write_text("duration\n8\n32\n3600\n")
-    lengths = load_lengths(str(tmp_path / "a.csv"), load_model("qwen3-vl-8b"), Sampling())
+    lengths = load_lengths(str(tmp_path / "a.csv"), load_model("qwen3-vl-8b"), TableSampling())
     assert lengths.sizes.vision_tokens.tolist() == [7040, 11648, 384 * 7 * 4]
     assert any("shrank 2 video(s)" in note and "smallest 224 x 128" in note for note in lengths.notes)
 
@@ -115,7 +115,7 @@ def test_what_is_not_text_is_vision(tmp_path):
 def test_a_table_on_a_pipe_loses_no_row():
     source, sink = os.pipe()
     os.write(sink, b"5\n" * 5000), os.close(sink)
-    assert len(load_lengths(f"/dev/fd/{source}", load_model("qwen3-vl-8b"), Sampling()).sizes) == 5000
+    assert len(load_lengths(f"/dev/fd/{source}", load_model("qwen3-vl-8b"), TableSampling()).sizes) == 5000
     os.close(source)
 
 

@@ -1,1 +1,0 @@
-from tests.training.conftest import checkpoint, manifest  # noqa: F401

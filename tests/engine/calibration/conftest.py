@@ -1,0 +1,1 @@
+from tests.finetune.conftest import checkpoint, manifest  # noqa: F401

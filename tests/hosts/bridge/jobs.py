@@ -1,0 +1,232 @@
+"""Tiny recipes for Bridge's own `pretrain`, with DHP or without. It runs in the ranks."""
+
+import dataclasses
+import functools
+import json
+from dataclasses import dataclass
+
+import torch
+from megatron.bridge.data.base import DatasetProvider
+from megatron.bridge.data.collators.sequence import prepare_sequence_batch
+from megatron.bridge.data.sft_processing import PromptCompletionSFTPreprocessingConfig
+from megatron.bridge.models.gpt.gpt_builder import GPTModelConfig
+from megatron.bridge.models.gpt_provider import GPTModelProvider, local_layer_spec
+from megatron.bridge.models.qwen_vl import qwen3_vl_step
+from megatron.bridge.models.qwen_vl.qwen3_vl_provider import Qwen3VLModelProvider
+from megatron.bridge.models.transformer_config import TransformerConfig
+from megatron.bridge.peft.lora import LoRA
+from megatron.bridge.training import config as sections
+from megatron.bridge.training import gpt_step, vlm_step
+from megatron.bridge.training.callbacks import CallbackManager
+from megatron.bridge.training.pretrain import pretrain
+from megatron.bridge.training.utils.pg_utils import get_pg_collection
+from megatron.bridge.training.utils.visual_inputs import GenericVisualInputs
+from megatron.core.tokenizers.text.libraries.null_tokenizer import NullTokenizer
+from transformers.models.qwen3_vl.configuration_qwen3_vl import Qwen3VLVisionConfig
+
+from megatron_dhp.bridge import enable
+from megatron_dhp.hosts.bridge import cpu
+from tests.hosts.bridge.stand_ins import use_local_layers
+
+VOCABULARY, LONGEST, BATCH, STEPS = 128, 96, 6, 4
+START, END, IMAGE, VIDEO = 120, 121, 122, 123
+LENGTHS = (70, 9, 5, 23, 3, 12, 41)
+STEP_FUNCTIONS = {"gpt": gpt_step.forward_step, "vlm": vlm_step.forward_step, "qwen": qwen3_vl_step.forward_step}
+
+
+class Conversations:
+    """Text of very different lengths; with `media`, a clip, an image, both or neither before the answer."""
+
+    def __init__(self, seed, media, packed):
+        self.seed, self.media, self.packed = seed, media, packed
+
+    def __len__(self):
+        return 20 * BATCH
+
+    def __getitem__(self, index):
+        chance = torch.Generator().manual_seed(self.seed + index)
+        length, tokens, media = LENGTHS[index % len(LENGTHS)], [7], {}
+        if self.media and length > 20:
+            pairs = length // 10
+            tokens += [8, START, *[VIDEO] * 6, END] * pairs
+            media |= {"pixel_values_videos": torch.randn(pairs * 24, 24, generator=chance)}
+            media |= {"video_grid_thw": torch.tensor([[pairs, 4, 6]])}
+        if self.media and length in (9, 23):
+            tokens += [START, *[IMAGE] * 2, END]
+            media |= {"pixel_values": torch.randn(8, 24, generator=chance), "image_grid_thw": torch.tensor([[1, 4, 2]])}
+        prompt = max(len(tokens), length // 3)
+        tokens += torch.randint(START, (length + 1 - len(tokens),), generator=chance).tolist()
+        return torch.tensor(tokens), (torch.arange(length) >= prompt - 1).float(), media
+
+    def collate_fn(self, samples):
+        pad = functools.partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
+        batch = {
+            "input_ids" if self.media else "tokens": pad([tokens[:-1] for tokens, _, _ in samples]),
+            "labels": pad([tokens[1:] for tokens, _, _ in samples]),
+            "loss_mask": pad([mask for _, mask, _ in samples]),
+            "position_ids": pad([torch.arange(len(mask)) for _, mask, _ in samples]),
+            "attention_mask": pad([torch.ones(len(mask), dtype=torch.long) for _, mask, _ in samples]),
+        }
+        prepare_sequence_batch(
+            batch,
+            sequence_length=LONGEST,
+            pad_to_multiple_of=8,
+            enable_in_batch_packing=self.packed,
+            in_batch_packing_pad_to_multiple_of=4,
+        )
+        if self.media:
+            keys = {key for _, _, media in samples for key in media}
+            joined = {key: torch.cat([media[key] for _, _, media in samples if key in media]) for key in keys}
+            batch["visual_inputs"] = GenericVisualInputs(**joined)
+        return batch
+
+
+class Stream:
+    """A loader whose place is its own state, as Energon's is."""
+
+    def __init__(self, data, group):
+        self.data, self.readers, self.place = data, group.size(), group.rank()
+
+    def __next__(self):
+        self.place += self.readers
+        return self.data.collate_fn([self.data[self.place - self.readers]])
+
+    def save_state(self):
+        return {"place": self.place}
+
+    def restore_state(self, state):
+        self.place = state["place"]
+
+
+@dataclass(kw_only=True)
+class Data(DatasetProvider):
+    media: bool
+    packed: bool = False
+    seq_length: int = LONGEST
+
+    def build_datasets(self, context):
+        splits = [Conversations(seed, self.media, self.packed) for seed in (0, 1000)]
+        if self.dataloader_type == "external":
+            splits = [Stream(split, context.pg_collection.dp) for split in splits]
+        return *splits, None
+
+
+def tiny_config(family):
+    language = dict(
+        num_layers=4, hidden_size=32, ffn_hidden_size=48, num_attention_heads=4,
+        num_query_groups=4 if family == "qwen" else 2, kv_channels=16,
+        vocab_size=VOCABULARY, seq_length=LONGEST, normalization="RMSNorm", gated_linear_unit=True,
+        activation_func=torch.nn.functional.silu, add_bias_linear=False, hidden_dropout=0.0, attention_dropout=0.0,
+        init_method_std=0.2, cross_entropy_loss_fusion=False, calculate_per_token_loss=True,
+        pipeline_dtype=torch.float32,
+    )  # fmt: skip
+    if family == "qwen":
+        tower = Qwen3VLVisionConfig(
+            depth=2, deepstack_visual_indexes=[0, 1], hidden_size=16, intermediate_size=32, num_heads=2, patch_size=2,
+            out_hidden_size=32, num_position_embeddings=16,
+        )  # fmt: skip
+        tokens = dict(image_token_id=IMAGE, video_token_id=VIDEO, vision_start_token_id=START, vision_end_token_id=END)
+        model = Qwen3VLModelProvider(
+            **language, **tokens, vision_config=tower, mrope_section=[4, 2, 2], rotary_base=100
+        )
+    else:
+        experts = (
+            dict(
+                num_moe_experts=4,
+                moe_router_topk=2,
+                moe_token_dispatcher_type="alltoall",
+                moe_router_load_balancing_type="none",
+            )
+            if family == "moe"
+            else {}
+        )
+        model = GPTModelProvider(
+            **language, **experts, position_embedding_type="rope", transformer_layer_spec=local_layer_spec
+        )
+    return sections.ConfigContainer(
+        model=model,
+        train=sections.TrainingConfig(train_iters=STEPS, global_batch_size=BATCH, micro_batch_size=1),
+        validation=sections.ValidationConfig(eval_iters=1, eval_interval=3),
+        optimizer=sections.OptimizerConfig(lr=3e-3, min_lr=0.0, adam_eps=1e-5, weight_decay=0.0),
+        scheduler=sections.SchedulerConfig(lr_decay_style="constant", start_weight_decay=0.0, end_weight_decay=0.0),
+        dataset=Data(
+            media=family == "qwen", dataloader_type="single", num_workers=0, persistent_workers=False, pin_memory=False
+        ),
+        tokenizer=sections.TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=VOCABULARY - 1),
+        checkpoint=sections.CheckpointConfig(),
+        logger=sections.LoggerConfig(log_interval=1),
+        dist=sections.DistributedInitConfig(distributed_timeout_minutes=1),
+    )
+
+
+def as_builder_config(provider):
+    """The other way in which Bridge's recipes describe a model."""
+    names = [field.name for field in dataclasses.fields(TransformerConfig) if field.init]
+    transformer = TransformerConfig(**{name: getattr(provider, name) for name in names})
+    own = ("vocab_size", "seq_length", "position_embedding_type", "share_embeddings_and_output_weights")
+    return GPTModelConfig(
+        transformer=transformer,
+        transformer_layer_spec=local_layer_spec(provider),
+        **{name: getattr(provider, name) for name in own},
+    )
+
+
+def bridges_own_dataset(name):
+    """Mock pretraining data, or the prompts and answers in the folder `name`."""
+    loading = dict(num_workers=1, pin_memory=False)
+    if name != "mock":
+        NullTokenizer.eos_id = VOCABULARY - 1
+        columns = PromptCompletionSFTPreprocessingConfig(prompt_column="input", completion_column="output")
+        return sections.GPTSFTDatasetConfig(
+            dataset_root=name, seq_length=LONGEST, do_test=False, preprocessing=columns, **loading
+        )
+    resets = dict(reset_attention_mask=False, reset_position_ids=False, eod_mask_loss=False)
+    return sections.MockGPTDatasetConfig(
+        seq_length=LONGEST,
+        random_seed=1,
+        split="8,1,1",
+        dataloader_type="single",
+        data_sharding=False,
+        **resets,
+        **loading,
+    )
+
+
+def train(family, step, settings, dhp=True):
+    """What Bridge's callbacks saw. Without `dhp`, nothing of the plugin is in place but its stand-ins for CUDA."""
+    use_local_layers()
+    config = tiny_config(family)
+    if settings.pop("builder", False):
+        config.model = as_builder_config(config.model)
+    if settings.pop("lora", False):
+        config.peft = LoRA(dim=4, alpha=1, lora_B_init_method="xavier")
+    if "dataset" in settings:
+        config.dataset = bridges_own_dataset(settings.pop("dataset"))
+    if dhp:
+        enable(config, "dhp.cpu=true", *(f"{key}={json.dumps(value)}" for key, value in settings.items()))
+    else:
+        cpu.enable(config)
+        for key, value in settings.items():
+            setattr(getattr(config, key.partition(".")[0]), key.partition(".")[2], value)
+    seen, callbacks = {"steps": {}, "validation": []}, CallbackManager()
+
+    def after_step(context):
+        if context.loss_dict:
+            seen["steps"][context.state.train_state.step + 1] = (
+                float(context.loss_dict["lm loss"]),
+                float(context.grad_norm),
+            )
+
+    def after_evaluation(context):
+        seen["validation"] += [float(loss) for loss in context.total_loss_dict.values()]
+
+    def after_training(context):
+        hierarchy = getattr(get_pg_collection(context.model), "hcp", None) or ()
+        seen["hierarchy"] = [torch.distributed.get_process_group_ranks(group) for group in hierarchy]
+        seen["operations"] = context.state.train_state.floating_point_operations_so_far
+
+    callbacks.register("on_train_step_end", after_step)
+    callbacks.register("on_eval_end", after_evaluation)
+    callbacks.register("on_train_end", after_training)
+    pretrain(config, STEP_FUNCTIONS[step], callbacks)
+    return seen
