@@ -29,20 +29,30 @@ class RunOrigin:
         model = str(Path(args.hf_model).resolve()) if Path(args.hf_model).is_dir() else args.hf_model
         self._own = Origin(model, data, description.megatron_arguments(), args.seed)
         self._load, self._may_restart = args.load, args.restart_data
-        resumes = args.load and checkpoint_exists(args.load) and not args.finetune and not args.skip_train
+        trains = not args.skip_train and not args.dhp_calibrate_only
+        self._folder = args.save if trains and args.rank == 0 else None
+        resumes = trains and args.load and checkpoint_exists(args.load) and not args.finetune
         self._earlier = Origin.load(Path(args.load)) if resumes else None
-        self._is_other_data = False
+        self._is_other_data = self._has_begun = False
         if self._earlier and self._earlier.seed not in (None, args.seed):
             self._restart(f"--seed {self._earlier.seed}, and this run has {args.seed}")
         if self._earlier and self._earlier.data not in (None, data):
             self._restart("other data: the rows, their weights, --split or the sampling of media differ")
 
-    def at(self, consumed_samples: int) -> Origin:
-        """The origin of this run, now that the checkpoint has told how many samples came before it."""
+    def begin(self, consumed_samples: int) -> int:
+        """The count of samples at which this run's data began, given how many the loaded checkpoint has counted."""
         if self._earlier and self._earlier.data_start > consumed_samples:
             self._restart("other data up to the step that this run resumes")
         start = consumed_samples if self._is_other_data else self._earlier.data_start if self._earlier else 0
-        return replace(self._own, data_start=start)
+        self._own, self._has_begun = replace(self._own, data_start=start), True
+        if self._folder and not checkpoint_exists(self._folder):
+            self.save()  # shows at once that the folder can be written
+        return start
+
+    def save(self) -> None:
+        """Call it with each checkpoint. Until the run's first, the note must go on describing those that are there."""
+        if self._folder and self._has_begun:
+            self._own.save(Path(self._folder))
 
     def _restart(self, difference: str) -> None:
         if not self._may_restart:

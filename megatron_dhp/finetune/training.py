@@ -5,7 +5,6 @@ import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -76,13 +75,11 @@ class FineTuning:
         fill_parameters(model, self.stored or seeded, with_tower=self.stored is not None)
         return model
 
-    def datasets(self, vp_stage: int | None) -> tuple[PlannedDataset | None, ...]:
+    def datasets(self) -> tuple[PlannedDataset | None, ...]:
         """Megatron asks for them once it has loaded the checkpoint."""
-        args, origin = get_args(), self.origin.at(older_core.train_state().consumed_train_samples)
-        if args.save and args.rank == 0 and not vp_stage and not args.skip_train:
-            origin.save(Path(args.save))
+        start = self.origin.begin(older_core.train_state().consumed_train_samples)
         return tuple(
-            PlannedDataset(split, self.sources[split], origin.data_start if split == "train" else 0)
+            PlannedDataset(split, self.sources[split], start if split == "train" else 0)
             if split in self.sources
             else None
             for split in SPLITS
@@ -168,12 +165,21 @@ def pretrain() -> None:
         return args
 
     def provide_datasets(sample_counts: object, vp_stage: int | None = None) -> tuple[PlannedDataset | None, ...]:
-        return opened[-1].datasets(vp_stage)
+        return opened[-1].datasets()
+
+    def save_checkpoint(original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        opened[-1].origin.save()
+        return original(*args, **kwargs)
 
     provide_datasets.is_distributed = True  # type: ignore[attr-defined]
     patches = Patches("Megatron-LM")
     hooks.install()
-    patches.apply([Hook("megatron.training.arguments:validate_args", validate_args, "reads the checkpoint's config")])
+    patches.apply(
+        [
+            Hook("megatron.training.arguments:validate_args", validate_args, "reads the checkpoint's config"),
+            Hook("megatron.training.checkpointing:save_checkpoint", save_checkpoint, "notes the run's model and data"),
+        ]
+    )
     try:
         older_core.pretrain(
             add_arguments,
