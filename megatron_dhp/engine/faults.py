@@ -46,6 +46,14 @@ class RowLosses(NamedTuple):
         return set(self.sample_of_row[self.not_finite[0].cpu().numpy()].tolist())
 
 
+class RejectedLossError(Exception):
+    """The host's loss function has raised, on a micro-batch in which these samples had no finite loss."""
+
+    def __init__(self, samples: set[int]) -> None:
+        super().__init__(samples)
+        self.samples = sorted(samples)
+
+
 def screen_losses(losses: Tensor, loss_mask: Tensor) -> tuple[Tensor, Tensor]:
     """Zeroes masked rows' losses that are not finite, since 0 x inf is NaN. Also returns the other such rows."""
     not_finite, masked = ~torch.isfinite(losses), loss_mask == 0

@@ -13,7 +13,7 @@ from megatron_dhp.batch.sequences import Sequences
 from megatron_dhp.batch.steps import Step, StepSource
 from megatron_dhp.engine.communicators import Communicators
 from megatron_dhp.engine.console import say
-from megatron_dhp.engine.faults import MaskedSamples, RowLosses, describe_failed_step, screen_losses
+from megatron_dhp.engine.faults import MaskedSamples, RejectedLossError, RowLosses, describe_failed_step, screen_losses
 from megatron_dhp.engine.model import ForwardStep
 from megatron_dhp.engine.step_log import StepLog, StepRecord
 from megatron_dhp.errors import DHPError
@@ -53,7 +53,10 @@ class Engine:
             batches = tuple(batch.without_loss_on(step.broken) for batch in batches)
         scheduled = time.perf_counter()
         pool = self.communicators.pool
-        reports, losses = run_micro_batches(schedule, batches, step.sequences, pool, self.kernel, **call)
+        try:
+            reports, losses = run_micro_batches(schedule, batches, step.sequences, pool, self.kernel, **call)
+        except RejectedLossError as error:
+            raise DHPError(f"the run stops, as {describe_failed_step(step, error.samples)}.") from error.__cause__
         synchronize(self.communicators.device)
         return reports, StepRecord(step, began, plan_wait, data_wait, time.perf_counter() - scheduled, losses)
 
@@ -127,12 +130,17 @@ def _forward_step(
 def _loss(
     batch: DeviceBatch, loss_function: Callable[..., Any], losses: list[RowLosses], output: object, **kwargs: object
 ) -> Any:
-    mask = batch.by_key.get("loss_mask")  # the script may have changed it
+    mask, rows = batch.by_key.get("loss_mask"), None  # the script may have changed the mask
     if isinstance(output, Tensor) and isinstance(mask, Tensor) and output.shape == mask.shape == (1, batch.rows):
         output, not_finite = screen_losses(output, mask)
-        losses.append(RowLosses(batch.sample_of_row, not_finite))
-    with batch.running():
-        result = loss_function(output, **kwargs)
+        losses.append(rows := RowLosses(batch.sample_of_row, not_finite))
+    try:
+        with batch.running():
+            result = loss_function(output, **kwargs)
+    except RuntimeError as error:  # where it reruns no step, as in evaluation and by Bridge's default, Megatron raises
+        if rows is not None and (samples := rows.samples()):
+            raise RejectedLossError(samples) from error
+        raise
     if not kwargs.get("non_loss_data") and len(result) != 3:
         raise DHPError(
             f"the loss function returned {len(result)} values, so a token's weight would depend on the plan. Return "

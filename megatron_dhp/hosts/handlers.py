@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, Protocol, SupportsFloat, TypedDict, TypeVar
 
 from megatron.core.num_microbatches_calculator import get_num_microbatches
-from megatron.core.rerun_state_machine import RerunStateMachine, get_rerun_state_machine
+from megatron.core.rerun_state_machine import RerunState, RerunStateMachine, get_rerun_state_machine
 
 from megatron_dhp.engine.console import say
 from megatron_dhp.engine.step import Reports, Schedule
@@ -22,6 +22,10 @@ from megatron_dhp.mcore.attention import build_with_dhp_attention
 SPLITS = ("train", "valid", "test")
 Result = TypeVar("Result")
 Verdict = tuple[bool, bool, int]  # on a step: whether to save, whether to exit, and with which status
+_TRAINING_ON = (
+    "From that step's checkpoint Megatron only repeats it, to test the hardware. To train on, resume with "
+    "--rerun-mode disabled (rerun_state_machine.rerun_mode) until the next checkpoint."
+)
 
 
 class SampleRange(TypedDict):
@@ -70,12 +74,15 @@ def train_step(run: TrainingRun, original: Callable[..., Result], *args: object,
 
 def judge_step(run: TrainingRun, original: Callable[..., Verdict], machine: RerunStateMachine) -> Verdict:
     """Says on which samples a step failed. Where there is something to save, Megatron goes on to save and exit."""
-    _, must_exit, _ = verdict = original(machine)
+    saves, must_exit, _ = verdict = original(machine)
     if must_exit and run.engine is not None and run.last_step is not None:
+        if machine.state in (RerunState.RERUNNING_FROM_CHECKPOINT, RerunState.RERUNNING_AGAIN_FROM_CHECKPOINT):
+            say(f"training stops, as this checkpoint was saved at a step that had failed. {_TRAINING_ON}")
+            return verdict
         fault = f"training stops, as {run.engine.describe_failure(run.last_step)}."
         if not (run.save_folder and run.has_stepped):
             raise DHPError(fault)
-        say(fault)
+        say(f"{fault} {_TRAINING_ON}" if saves else fault)
     return verdict
 
 

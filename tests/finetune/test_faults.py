@@ -6,8 +6,9 @@ from functools import partial
 
 import pytest
 
+from tests import ranks
 from tests.finetune import spies
-from tests.finetune.jobs import PP2, SEED, assert_same_training, flags_for, refusals, train
+from tests.finetune.jobs import PP2, SEED, assert_same_training, entry_point, flags_for, refusals, train
 from tests.finetune.reference import corpus_of
 
 
@@ -73,6 +74,19 @@ def test_a_first_step_that_is_not_finite_saves_nothing(checkpoint, manifest, ora
     flags = flags_for(checkpoint(), manifest, tmp_path / "log", "--save", tmp_path / "saved", steps=1)
     (error,) = refusals(1, flags, partial(spies.infinite_losses, oracle(checkpoint()).steps[0]["lengths"][0]))
     assert "NaN or infinite" in error and not list((tmp_path / "saved").glob("iter_*"))
+
+
+def test_a_checkpoint_of_a_failed_step_says_how_to_train_on(checkpoint, manifest, oracle, tmp_path):
+    first, second = (step["lengths"] for step in oracle(checkpoint()).steps[:2])
+    fault = partial(spies.infinite_losses, next(length for length in second if length not in first))
+    saved = tmp_path / "saved"
+    flags = flags_for(checkpoint(), manifest, tmp_path / "log", "--save", saved, "--load", saved, steps=2)
+    for observer, cause in ((fault, "NaN or infinite"), (None, "saved at a step that had failed")):
+        (outcome,) = ranks.launch(entry_point, 1, flags, observer)
+        assert outcome.error and cause in outcome.output and "--rerun-mode disabled" in outcome.output
+    flags += ["--rerun-mode", "disabled"]
+    assert f"of the step's 8 samples: {manifest}" in refusals(1, flags, fault)[0]
+    assert_same_training(train(1, flags).steps, oracle(checkpoint()).steps[:2])
 
 
 @pytest.fixture
