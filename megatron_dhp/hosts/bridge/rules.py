@@ -35,7 +35,7 @@ _REFUSED = {
     "model.teacher": "distillation has not been shown to match under DHP",
     "model.restore_modelopt_state": "quantisers calibrate on micro-batches, so they would depend on the plan",
 }
-_RECIPES_FOLDER = "nemo_experiments"  # Bridge's recipes load from there unless told otherwise, so it is no typo
+_RECIPES_FOLDER = "nemo_experiments/default/checkpoints"  # Bridge's recipes load from there by default: it is no typo
 _PACKING = ("enable_in_batch_packing", "enable_offline_packing", "packing_buffer_size")
 
 
@@ -98,7 +98,7 @@ def refuse_cleared_hierarchy(
 
 def _checkpoint_folders(config: ConfigContainer, dhp: DHPConfig) -> CheckpointFolders:
     given = config.checkpoint
-    is_default = given.load and given.load != given.save and _RECIPES_FOLDER in Path(given.load).parts
+    is_default = given.load and given.load != given.save and Path(given.load).match(_RECIPES_FOLDER)
     return CheckpointFolders(
         save=given.save,
         load=None if is_default and not _can_load(given.load) else given.load,

@@ -169,6 +169,9 @@ def no_choice_of_data_and_no_checkpoint_is_lost(folder):
     for key, value in (("save", saved.parent), ("load", "mistyped"), ("pretrained_checkpoint", "mistyped")):
         with pytest.raises(DHPError, match=rf"checkpoint\.{key} is "):
             enable(tiny_config("gpt"), f"checkpoint.{key}={value}").validate()
+    enable(tiny_config("gpt"), f"checkpoint.load={folder}/nemo_experiments/default/checkpoints").validate()
+    with pytest.raises(DHPError, match="holds no checkpoint"):
+        enable(tiny_config("gpt"), f"checkpoint.load={folder}/nemo_experiments/mistyped/checkpoints").validate()
 
 
 def the_recipes_keys_are_bridges_own(folder):
