@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -69,12 +70,12 @@ def fonts_for(text: str) -> list[str] | None:
     from matplotlib import font_manager
 
     # The Last Resort font has a box for every character.
-    others = sorted({font.name for font in font_manager.fontManager.ttflist if "Last Resort" not in font.name})
+    fonts = [font for font in font_manager.fontManager.ttflist if "Last Resort" not in font.name]
+    fonts.sort(key=lambda font: (font.name != "DejaVu Sans", font.name, font.style != "normal", font.weight != 400))
     families, missing = [], set(map(ord, text.replace("\n", "")))
-    for family in ("DejaVu Sans", *others):
+    for family, faces in groupby(fonts, lambda font: font.name):
         with suppress(OSError, RuntimeError, ValueError):  # a font that has gone, or is damaged
-            path = font_manager.findfont(font_manager.FontProperties(family=[family]), fallback_to_default=False)
-            if drawn := missing.intersection(font_manager.get_font(path).get_charmap()):
+            if drawn := missing.intersection(font_manager.get_font(next(faces).fname).get_charmap()):
                 families.append(family)
                 missing -= drawn
         if not missing:

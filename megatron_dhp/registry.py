@@ -168,10 +168,11 @@ def encoder_of(checkpoint: Checkpoint) -> Encoder | None:
     shrink = checkpoint.config.get("downsample_ratio")
     merge = round(1 / shrink) if isinstance(shrink, float) and 1 / 64 <= shrink <= 1 else 1
     levels = vision.get("deepstack_visual_indexes")
+    hidden = vision.count("embed_dim", "hidden_size")  # where there are both, the second is the output's width
     return Encoder(
         layers=vision.count("depth", "num_hidden_layers"),
-        hidden=vision.count("hidden_size"),
-        ffn_hidden=vision.count("intermediate_size"),
+        hidden=hidden,
+        ffn_hidden=vision.count("intermediate_size", default=4 * hidden),
         patch=vision.count("patch_size"),
         merge=vision.count("spatial_merge_size", default=merge),
         frames_per_span=vision.count("temporal_patch_size", default=1),
@@ -187,6 +188,8 @@ def hosts_of(checkpoint: Checkpoint) -> tuple[str, ...]:
         return (PRETRAIN_VLM, *family_of(checkpoint).other_hosts)
     except DHPError:
         if checkpoint.text is not checkpoint.config or checkpoint.vision or checkpoint.config.get("is_encoder_decoder"):
+            raise
+        if "ForMaskedLM" in str(checkpoint.config.get("architectures")):  # an encoder, whose attention is not causal
             raise
     return PRETRAIN_GPT, BRIDGE  # they build a plain decoder, dense or with experts, from their own settings
 

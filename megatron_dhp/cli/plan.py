@@ -65,7 +65,7 @@ def _read_problem(path: str, solver: str) -> tuple[Problem, list[SizeTable]]:
             check_fit(problem, steps[-1], solver, budget_name="max_tokens_per_rank")
             check_step(problem, steps[-1])
     except DHPError as error:
-        raise DHPError(f"{place}: {error}") from None
+        raise DHPError(f"{place}: {str(error).removeprefix(f'{path}: ')}") from None
     return problem, steps
 
 

@@ -89,13 +89,14 @@ def test_a_picture_replaces_only_an_earlier_one(problem, save, pipeline, suffix)
         assert b"megatron-dhp" in picture.read_bytes()
 
 
-def test_names_in_any_script_line_up_and_draw_without_missing_glyphs(problem, save, pipeline):
+def test_names_in_any_script_line_up_and_draw_without_missing_glyphs(problem, save, pipeline, caplog):
     problem["sites"][0]["name"], problem["sites"][1]["name"] = "北京", "\U0010fffd"  # no font has the second
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         printed = pipeline("plan", save("p.yaml", problem), "--draw", "plan.svg").splitlines()
     assert printed[1].replace("北京", "wide").index("0-") == printed[0].index("layers")
     assert "site 2: " in Path("plan.svg").read_text()
+    assert "findfont" not in caplog.text
 
 
 def test_the_largest_constants_give_a_finite_time():

@@ -24,6 +24,7 @@ def test_plan_writes_what_the_solver_gives(tmp_path, solver):
     ("document", "message"),
     [
         (PROBLEM, 'needs "steps"'),
+        ({**PROBLEM, "cost": {**PROBLEM["cost"], "seconds_per_token": 1e308}, "steps": [[[5]]]}, "seconds_per_token"),
         ({**PROBLEM, "steps": [[[5, 0]], [[10**6, 0]]]}, "step 1: sample 0 has 1000000 tokens"),
         ({**PROBLEM, "steps": [5]}, "step 0"),
         ({**PROBLEM, "ranks": "six", "steps": [[[5]]]}, "ranks is 'six'"),
@@ -32,7 +33,8 @@ def test_plan_writes_what_the_solver_gives(tmp_path, solver):
 def test_plan_refuses_bad_problems(tmp_path, capsys, document, message):
     (tmp_path / "problem.json").write_text(json.dumps(document))
     assert main(["plan", str(tmp_path / "problem.json"), "--output", str(tmp_path / "o.json")]) == 2
-    assert message in capsys.readouterr().err
+    error = capsys.readouterr().err
+    assert message in error and error.count("problem.json") == 1
     assert not (tmp_path / "o.json").exists()
 
 

@@ -19,7 +19,7 @@ from megatron_dhp.planner.sizes import SampleSize
 
 VERSION = 2  # of the file's layout
 # Raise it with anything that decides a size or refuses a sample, and with `MediaInfo`: older indexes are built again.
-RULES = 1
+RULES = 2
 
 _MAGIC = b"megatron-dhp size index\n"
 _ALIGNMENT = 8

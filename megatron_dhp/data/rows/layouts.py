@@ -4,7 +4,15 @@ import re
 from reprlib import repr as brief
 
 from megatron_dhp.data.conversation import Conversation, Json, Turn
-from megatron_dhp.data.rows.media import KINDS, OPTION_KEYS, Place, as_videos, listed_files, read_media
+from megatron_dhp.data.rows.media import (
+    KINDS,
+    OPTION_KEYS,
+    OTHER_MEDIA_KEYS,
+    Place,
+    as_videos,
+    listed_files,
+    read_media,
+)
 from megatron_dhp.data.rows.turns import WrittenTurn, read_turns
 from megatron_dhp.data.rows.values import Fields, fields_of, is_blank, one_of, truth, unquoted
 from megatron_dhp.errors import DHPError
@@ -15,11 +23,9 @@ _TURNS_KEYS = ("messages", "conversations", "conversation")
 _ANSWER_KEYS = ("completion", "output", "response")
 _SYSTEM_KEYS = ("system", "system_prompt")
 _MEDIA_KEYS = frozenset(kind + ending for kind in KINDS for ending in ("", "s"))
-_OTHER_MEDIA_KEYS = frozenset(
-    kind + ending for kind in (*KINDS, "img") for ending in ("_path", "_paths", "_file", "_files", "_url", "_urls")
-) | {"img", "imgs"}
 _PREFERENCES = "which is for learning from preferences: for fine-tuning, write the good answer as the last turn, alone"
 _TOKENS = 'but samples are tokenised here: remove it, and put "loss": false on answers that are not to be learnt'
+_SPANS = 'but answers alone are learnt: remove it, and put "loss": false on those that are not to be'
 _REFUSED_KEYS = {
     **dict.fromkeys(("audio", "audios"), "but these models take no audio: remove it"),
     **dict.fromkeys(("chosen", "rejected", "chosen_response", "rejected_response"), _PREFERENCES),
@@ -28,6 +34,7 @@ _REFUSED_KEYS = {
         for side in ("rejected", "positive", "negative")
         for key in ("messages", "images", "videos", "audios", "tools", "objects")
     },
+    **dict.fromkeys(("mask_history", "train_on_prompt", "train_on_inputs"), _SPANS),
     **dict.fromkeys(("input_ids", "completion_mask", "assistant_masks", "loss_mask"), _TOKENS),
 }
 _WEIGHT_KEYS = ("weight", "loss_scale", "loss_weight", "sample_weight")
@@ -63,7 +70,7 @@ def read_conversation(record: Json, most_tiles: int | None = None) -> Conversati
     _refuse_grounding(turns, row.get("objects"))
     variables, for_each_medium = _keyword_arguments(row)
     places = _place_media(turns, listed := {kind: listed_files(row, kind) for kind in KINDS})
-    if not places and (key := next((key for key in sorted(row.keys() & _OTHER_MEDIA_KEYS) if row[key]), None)):
+    if not places and (key := next((key for key in sorted(row.keys() & OTHER_MEDIA_KEYS) if row[key]), None)):
         raise DHPError(f'the sample has "{key}" and no media: write it as "image" or "video", or remove it')
     media = iter(read_media(places, listed, row, for_each_medium, most_tiles) if places else ())
     return Conversation(
@@ -87,7 +94,9 @@ def _messages(row: Fields) -> list[dict[str, Json]] | None:
     messages = one_of(row, _TURNS_KEYS, "the sample")
     if not is_blank(messages):
         messages = unquoted(messages, "the list of turns")
-    elif isinstance(row.get("text"), str):
+        if _are_pairs(row.get("history")) and row["history"]:
+            raise DHPError('the sample has both a list of turns and a "history": write it as turns, or remove it')
+    elif isinstance(row.get("text"), str) and not _restates_alpaca(row):
         if key := next((key for key in _ANSWER_KEYS if row.get(key)), None):
             raise DHPError(f'the sample has both "text", which is learnt throughout, and "{key}": keep one')
         return None
@@ -106,9 +115,18 @@ def _messages(row: Fields) -> list[dict[str, Json]] | None:
     return messages
 
 
+def _restates_alpaca(row: Fields) -> bool:
+    """Whether "text" is the row's own question and answer in a prompt, as in Alpaca's published data."""
+    return all(isinstance(row.get(key), str) and row[key].strip() in row["text"] for key in ("instruction", "output"))
+
+
+def _are_pairs(history: Json) -> bool:
+    return isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)
+
+
 def _after_history(row: Fields, question: Json, answer: Json) -> list[dict[str, Json]]:
     history = unquoted(row.get("history") or [], '"history"')
-    if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+    if not _are_pairs(history):
         raise DHPError(f'"history" is {brief(history)}: give a list of [question, answer] pairs')
     return [
         {"role": role, "content": content}

@@ -12,6 +12,9 @@ from megatron_dhp.errors import DHPError
 
 KINDS = ("image", "video")
 MAX_MEDIA = 10_000
+OTHER_MEDIA_KEYS = frozenset(  # they may name a file to show, or only say where something came from
+    kind + ending for kind in (*KINDS, "img") for ending in ("_path", "_paths", "_file", "_files", "_url", "_urls")
+) | {"img", "imgs"}
 
 # Each field of Sampling with its greatest value.
 _OF_PICTURES = {"min_pixels": 2**27, "max_pixels": 10**12, "resized_height": 2**14, "resized_width": 2**14}
@@ -29,7 +32,10 @@ _OTHER_NAMES = {
     "min_tiles": ("min_dynamic_patch", "min_num"),
     "max_tiles": ("max_dynamic_patch", "max_num"),
 }
-_NAMES = {name: (name, *_OTHER_NAMES.get(name, ())) for name in (*_OF_IMAGES, *_OF_VIDEOS, *_TIMING["video"])}
+_NAMES = {  # also as maxPixels and max-pixels
+    name: dict.fromkeys(key.replace("_", gap) for key in (name, *_OTHER_NAMES.get(name, ())) for gap in ("_", "", "-"))
+    for name in (*_OF_IMAGES, *_OF_VIDEOS, *_TIMING["video"])
+}
 OPTION_KEYS = frozenset(key for names in _NAMES.values() for key in names) | {"clip"}
 
 _FILE_KEYS = ("image", "video", "path", "image_path", "video_path", "frames", "value")
@@ -37,10 +43,14 @@ _URL_KEYS = ("url", "image_url", "video_url")  # beside a file, they only say wh
 _PATH_KEYS = (*_FILE_KEYS, *_URL_KEYS)
 # On a medium, a key with one of these words is an instruction. Any other is metadata, such as "width" or "licence".
 _INSTRUCTION = re.compile(
-    r"(?:^|_)(?:pixels?|n?frames?|fps|tiles?|patch(?:es)?|tokens|sample(?!_id)|sampling|stride|timestamps?|start|end"
-    r"|range|span|segments?|offset|trim|crop|resized?|scale|rotat(?:e|ion)|flip|edge|bytes|base64|min|max"
-    r"|loss|weight)(?:_|$)"
+    r"(?:^|[-_ ])(?:pixels?|(?:n|num)?frames?|fps|tiles?|patch(?:es)?|tokens|sample(?!_id)|sampling|stride"
+    r"|timestamps?|start|end|range|span|segments?|offset|trim|crop|resized?|scale|rotat(?:e|ion)|flip|edge|bytes"
+    r"|base64|min|max|loss|weight)(?:[-_ ]|$)"
 )
+# These choose a part or a size if they hold numbers, and are metadata as text, such as "from": "the web".
+_NUMERIC_INSTRUCTIONS = ("from", "to", "begin", "stop", "time", "interval", "bound", "window", "roi", "region")
+# Flags of other trainers and of ours, which at the top of a row can only be meant as instructions.
+_FLAG_IN_A_ROW = re.compile(r"(image|video)_(?:(?:min|max)_\w+|maxlen|total_pixels|nframes)")
 # At the top of a row, these could choose a part of its video as well as describe it.
 _UNCLEAR_RANGE = re.compile(r"(?:start|end)_(?:frame|idx|m?s|sec\w*)|(?:clip|frame)_(?:start|end|indices)|time_range")
 _FILE_SUFFIXES = (
@@ -88,6 +98,8 @@ def read_media(
         raise DHPError('one start or end for several videos: write each as {"path": ..., "start": ..., "end": ...}')
     if "video" in kinds and (key := next(filter(_UNCLEAR_RANGE.fullmatch, row), None)):
         raise DHPError(f'"{key}" may mean a part of the video: give "start" and "end" in seconds, or rename the key')
+    if flag := next((found for found in map(_FLAG_IN_A_ROW.fullmatch, row) if found and found[1] in kinds), None):
+        raise DHPError(f'"{flag[0][:40]}" cannot be followed in a row: use one of {", ".join(_SAMPLING[flag[1]])}')
     if most_tiles and "image" in shared:
         shared["image"].setdefault("max_tiles", max(1, most_tiles // kinds.count("image")))
     return [_medium(place, shared[place.kind], "fps" in for_each) for place in filled]
@@ -155,6 +167,8 @@ def _options(kind: str, fields: Fields) -> dict[str, float]:
         for name, value in zip(("start", "end"), clip, strict=True):
             if options.setdefault(name, seconds := quantity("clip", value)) != seconds:
                 raise DHPError(f'the video has both "clip" and another "{name}": keep one')
+    if options.get("start") and "end" not in options and not is_blank(fields.get("duration")):
+        raise DHPError('beside a start, "duration" may be that of the part or of the file: give "end" in seconds')
     return options
 
 
@@ -163,7 +177,8 @@ def _refuse_other_instructions(kind: str, fields: Fields) -> None:
     for key, value in fields.items():
         if key in _PATH_KEYS or is_blank(value) or any(key in _NAMES[name] for name in names):
             continue
-        if _INSTRUCTION.search(key) or (key, value) == ("detail", "low") or (key, kind) == ("clip", "image"):
+        is_instruction = _INSTRUCTION.search(key) or (key in _NUMERIC_INSTRUCTIONS and not isinstance(value, str))
+        if is_instruction or (key, value) == ("detail", "low") or (key, kind) == ("clip", "image"):
             raise DHPError(
                 f'the {kind} has "{key[:40]}", which cannot be followed: apply it to the file and remove the key, or '
                 f"use one of {', '.join(names)}"

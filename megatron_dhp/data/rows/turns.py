@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from reprlib import repr as brief
 
 from megatron_dhp.data.conversation import Json
-from megatron_dhp.data.rows.media import KINDS, Place
+from megatron_dhp.data.rows.media import KINDS, OTHER_MEDIA_KEYS, Place
 from megatron_dhp.data.rows.values import Fields, fields_of, is_blank, one_of, truth, unquoted
 from megatron_dhp.errors import DHPError
 
@@ -19,11 +19,22 @@ _ROLES = {
 }
 _CONTENT_KEYS = ("content", "value", "text")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-_LOSS_KEYS = ("loss", "weight", "loss_scale", "loss_weight", "loss_mask", "train", "training")
+_LOSS_KEYS = (
+    "loss",
+    "weight",
+    "loss_scale",
+    "loss_weight",
+    "loss_mask",
+    "step_loss_mask",
+    "train",
+    "training",
+    "trainable",
+)
 _LABEL_KEYS = ("name", "tool_call_id")
 _UNFOLLOWED_KEYS = (
     *(kind + ending for kind in (*KINDS, "audio") for ending in ("", "s")),
-    *("refusal", "mask", "train_detail", "training_detail", "tools"),
+    *sorted(OTHER_MEDIA_KEYS),
+    *("refusal", "mask", "masked", "train_detail", "training_detail", "tools"),
 )
 _PLAIN_KEYS = frozenset(("role", "from", *_CONTENT_KEYS))
 _TEXT_PART_KEYS = frozenset(("type", *_CONTENT_KEYS, "id", "index", "cache_control"))
@@ -97,6 +108,8 @@ def _read_other_keys(turn: WrittenTurn, message: Fields) -> None:
             f'{name} has "{key}", which cannot be followed on a turn: put text and media in its content, tools at '
             'the top of the sample, and "loss": false on an answer that is not to be learnt'
         )
+    if message.get("rejected_response") or (turn.role == "assistant" and message.get("label") is False):
+        raise DHPError(f'{name} marks an answer to avoid: keep good answers only, or give this one "loss": false alone')
     for key in (key for key in _LOSS_KEYS if key in message):
         if (loss := truth(message[key])) is None:
             raise DHPError(

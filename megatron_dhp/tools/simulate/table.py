@@ -55,6 +55,9 @@ _LOOK_ALIKES = {
 }
 _SUMMARIES = ("total", "totals", "grand total", "sum", "mean", "average")
 _COMMENT = re.compile(r"\s*#+(\s|$)")  # but not a name such as #shorts, nor a spreadsheet's error such as #N/A
+_TIGHT_COMMENT = re.compile(r"\s*#(?![A-Z/0]+[!?]|N/A)")  # as a line's only cell
+_ABOUT_ROWS = ("count", "frequency", "unit", "units")  # columns that would change what the others mean
+_MEASURE = re.compile(r"\s*(?![0-9]{4}-[0-9]{2}-[0-9]{2})[0-9]")  # begins as a number, and is no date
 _CLOCK = re.compile(r"[0-9]{1,9}(:[0-5][0-9]){1,2}([.,][0-9]+)?")
 # For each decimal mark: the numbers that are written with it, and the marks between their thousands.
 _NOTATIONS = {
@@ -156,6 +159,7 @@ def _rows(path: str, header: _Header, lines: list[str]) -> tuple[list[int], list
         for cells in reader:
             line = header.line + reader.line_num
             is_comment = cells and _COMMENT.match(cells[0]) and not any(map(_is_number, cells[1:]))
+            is_comment = is_comment or (len(cells) == 1 and _TIGHT_COMMENT.match(cells[0]))
             if is_comment or not "".join(cells).strip() or cells == header.cells:
                 continue
             if cells[0].strip(" :").lower() in _SUMMARIES:
@@ -185,11 +189,16 @@ def _check_header(place: str, cells: list[str], meanings: list[_Column | None], 
             "rename it text_tokens or duration_s"
         )
     for position, cell in enumerate(cells):
+        if _plain(cell) in _ABOUT_ROWS:
+            raise DHPError(
+                f"{place}: the column {cell.strip()!r} may change what a row means; remove it, write a row for each "
+                "sample, and put a unit in its column's name, as in duration_ms"
+            )
         words = _plain(cell).split("_")
         for look_alike, enough in _LOOK_ALIKES.items():
             if meanings[position] or set(enough) & set(names) or not any(re.fullmatch(look_alike, w) for w in words):
                 continue
-            if any(re.match(r"\s*[0-9]", row[position]) for row in rows if position < len(row)):
+            if any(_MEASURE.match(row[position]) for row in rows if position < len(row)):
                 raise DHPError(
                     f"{place}: the column {cell.strip()!r} may bear on a sample's length; remove it, or rename it one "
                     f"of {', '.join(_OTHER_NAMES)}, duration_ms, duration_min"

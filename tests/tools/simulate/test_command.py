@@ -111,6 +111,12 @@ HYBRID = {**TEXT, "linear_num_key_heads": 16, "layer_types": ["linear_attention"
         ({"model_type": "qwen3_5", "text_config": HYBRID, "vision_config": VISION}, [], "linear attention"),
         ({"model_type": "qwen3_vl_moe", "text_config": TEXT, "vision_config": VISION}, [], "use a dense Qwen3-VL"),
         (
+            {**TEXT, "model_type": "qwen2_vl", "vision_config": {"depth": 2, "embed_dim": 64, "patch_size": 14}},
+            [],
+            "no family trains",
+        ),
+        ({**TEXT, "model_type": "bert", "architectures": ["BertForMaskedLM"]}, [], "no family trains"),
+        (
             {"model_type": "gpt2", "n_layer": 2, "n_embd": 256, "n_head": 4, "vocab_size": 1000},
             ["gpt.py", "Bridge"],
             None,
