@@ -1,7 +1,7 @@
 """What the vision towers of all families have in common."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -118,6 +118,13 @@ class VisionTower(nn.Module):
         if tuning.recompute_encoder and not tuning.freeze_encoder:
             for block in self.blocks():
                 block.forward = _recomputed(block.forward)  # type: ignore[method-assign]
+
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        """All of them, always. Under overlapped gathering, Megatron waits only for those that a called module names.
+
+        A tower that used a part's weights without calling the part would otherwise train on those of the step before.
+        """
+        return super().parameters()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Move buffers but never cast them: Megatron's cast of a model to 16 bits would round rotary frequencies."""
