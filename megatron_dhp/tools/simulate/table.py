@@ -159,8 +159,8 @@ def _rows(path: str, header: _Header, lines: list[str]) -> tuple[list[int], list
         for cells in reader:
             line = header.line + reader.line_num
             is_comment = cells and _COMMENT.match(cells[0]) and not any(map(_is_number, cells[1:]))
-            is_comment = is_comment or (len(cells) == 1 and _TIGHT_COMMENT.match(cells[0]))
-            if is_comment or not "".join(cells).strip() or cells == header.cells:
+            is_lone_comment = len(cells) == 1 and _TIGHT_COMMENT.match(cells[0])
+            if is_comment or is_lone_comment or not "".join(cells).strip() or cells == header.cells:
                 continue
             if cells[0].strip(" :").lower() in _SUMMARIES:
                 raise DHPError(f"{path}:{line}: the row {cells[0]!r} looks like a summary, not a sample; remove it")
