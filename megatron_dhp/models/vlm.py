@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from megatron_dhp.batch.packing import Pixels
 from megatron_dhp.batch.routing import FrameRoute
 from megatron_dhp.mcore.attention import PlannedPack
+from megatron_dhp.mcore.device_batch import running_batch
 from megatron_dhp.mcore.features import place_features
 from megatron_dhp.models.decoder import block_spec
 from megatron_dhp.models.description import ModelDescription
@@ -114,7 +115,10 @@ class VisionLanguageModel(GPTModel):
         return torch.cat([output, deepstack[layers:].flatten(0, 1)])
 
     def compute_language_model_loss(self, labels: Tensor, logits: Tensor, **options: object) -> Tensor:
-        """The rows that pad the vocabulary for TP are no words, and must take no probability."""
+        """Each row's loss. The rows that pad the vocabulary for TP are no words, and take no probability."""
+        if (batch := running_batch()) is not None:
+            # An infinite logit would make a masked row's gradient NaN. Autograd need not know: that gradient is zero.
+            logits.data.masked_fill_((batch.loss_mask == 0).T[..., None], 0)
         words = self.description.text.vocab_size - self.pg_collection.tp.rank() * logits.shape[-1]
         if words < logits.shape[-1]:
             padding = torch.arange(logits.shape[-1], device=logits.device) >= words

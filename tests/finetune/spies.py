@@ -198,17 +198,18 @@ def break_file_after_indexing(path):
 
 
 def infinite_losses(length):
-    """Every masked row's loss is infinite. So is every row's of the samples of this many tokens."""
+    """Every masked row's logits and loss are infinite. So are the losses of the samples of this many tokens."""
     from megatron_dhp.mcore.device_batch import require_batch
     from megatron_dhp.models.vlm import VisionLanguageModel
 
     compute = VisionLanguageModel.compute_language_model_loss
 
-    def spoil(*args, **kwargs):
+    def spoil(model, labels, logits, **options):
         batch = require_batch()
         sequences = batch.pack.sequences
         spoilt = (batch.loss_mask == 0) | (sequences.tokens[sequences.of_row] == length)
-        return compute(*args, **kwargs) + torch.where(spoilt, torch.inf, 0)
+        logits = logits + torch.where(batch.loss_mask.T[..., None] == 0, torch.inf, 0)
+        return compute(model, labels, logits, **options) + torch.where(spoilt, torch.inf, 0)
 
     VisionLanguageModel.compute_language_model_loss = spoil
 
