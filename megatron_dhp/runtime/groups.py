@@ -16,7 +16,7 @@ from torch.distributed import distributed_c10d
 
 from megatron_dhp.errors import DHPError
 from megatron_dhp.runtime.collectives import ExchangeGroup
-from megatron_dhp.runtime.transport import Communicator, Link, Transfer
+from megatron_dhp.runtime.transport import Communicator, Transfer, Transport
 
 _RECENT_VIEWS = 128
 
@@ -30,8 +30,8 @@ class RankPool:
         rank: int,
         node_of: Sequence[int],
         device: torch.device,
-        node_link: Link | None = None,
-        pool_link: Link | None = None,
+        node_link: Transport | None = None,
+        pool_link: Transport | None = None,
     ) -> None:
         self.global_ranks = tuple(global_ranks)
         self.size = len(self.global_ranks)
@@ -100,7 +100,7 @@ class RankPool:
 class GroupView(ExchangeGroup):
     """Some ranks of a pool, shaped a2a x ring, that torch.distributed accepts as a group. Get it from `pool.view`."""
 
-    def __init__(self, pool: RankPool, ranks: tuple[int, ...], a2a: int, link: Link | None) -> None:
+    def __init__(self, pool: RankPool, ranks: tuple[int, ...], a2a: int, link: Transport | None) -> None:
         super().__init__(ranks.index(pool.rank), len(ranks))  # type: ignore[call-arg, arg-type]
         self.pool = pool
         self.ranks = ranks

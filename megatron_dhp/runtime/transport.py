@@ -36,7 +36,7 @@ class Transfer:
         self._works, self._buffers = (), ()
 
 
-class Link(Protocol):
+class Transport(Protocol):
     """What carries a group's messages."""
 
     def start(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer: ...
