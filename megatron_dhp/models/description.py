@@ -53,6 +53,8 @@ class ModelDescription:
                 f"transformers cannot read {checkpoint.config.source} ({error!s:.300}): correct it, or upgrade "
                 "transformers."
             ) from error
+        if getattr(text := config.get_text_config(), "layer_types", ()) is None:  # on which Qwen3-VL's layers fail
+            text.layer_types = ["full_attention"] * text.num_hidden_layers
         # What the file leaves to transformers' defaults, such as a sliding window, must pass as well.
         in_full = json.loads(config.to_json_string(use_diff=False))
         source = f"{checkpoint.config.source}, with transformers' defaults,"

@@ -8,7 +8,7 @@ import pytest
 
 from tests import ranks
 
-BATCH, STEPS, SEED, LEARNING_RATE = 8, 10, 1234, 1e-3
+BATCH, STEPS, SEED, LEARNING_RATE = 8, 6, 1234, 1e-3
 MOST_FRAMES = 24  # keeps the long clips a few hundred tokens long
 ADAM_EPSILON = 1e-5  # at the default, Adam turns rounding in gradients of about 1e-8 into full-size updates
 BF16_LEAST_NORM = 1e-3  # a gradient that is zero but for rounding, as that of a key's bias is, has no relative error

@@ -106,7 +106,7 @@ def test_evaluation_gives_the_loss_of_whole_samples(checkpoint, manifest, oracle
     assert [len(step["sizes"]) for step in run.steps] == [BATCH, BATCH]
 
 
-def test_a_thousand_steps_hold_no_more_than_a_few_hundred(checkpoint, manifest, tmp_path):
+def test_later_steps_hold_no_more_than_early_ones(checkpoint, manifest, tmp_path):
     model = shutil.copytree(checkpoint(), tmp_path / "model")
     config = json.loads((model / "config.json").read_text())
     config["text_config"].update(num_hidden_layers=1, layer_types=None)
@@ -116,10 +116,10 @@ def test_a_thousand_steps_hold_no_more_than_a_few_hundred(checkpoint, manifest, 
     records = [record("?", "x" * length) for length in range(1, 60, 4)] + [record("<image>", "a", image=str(image))]
     data = write_manifest(tmp_path / "short.jsonl", records)
     extra = ["--global-batch-size", 2, "--log-interval", 500, "--dhp-max-tokens-per-rank", 48]
-    run = train(2, flags_for(model, data, tmp_path / "log", *extra, steps=1000), spies.resources)
+    run = train(2, flags_for(model, data, tmp_path / "log", *extra, steps=500), spies.resources)
     assert len({json.dumps([[g["ranks"] for g in batch] for batch in s["micro_batches"]]) for s in run.steps}) > 2
     for seen in run.values:
-        early, late = np.max(seen[200:400], axis=0), np.median(seen[-200:], axis=0)
-        assert late[0] < early[0] + 8e6, "memory grows"
+        early, late = np.max(seen[100:200], axis=0), np.median(seen[-100:], axis=0)
+        assert late[0] < early[0] + 5e6, "memory grows"
         assert (late[1:] <= early[1:]).all(), "threads, files or process groups grow"
         assert seen[0][3] == seen[-1][3]

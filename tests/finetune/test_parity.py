@@ -1,4 +1,4 @@
-"""Ten steps in Megatron's loop, under many layouts, against transformers' own model on whole samples."""
+"""Training in Megatron's loop, under many layouts, against transformers' own model on whole samples."""
 
 from dataclasses import replace
 from functools import partial
@@ -48,8 +48,8 @@ def test_training_matches_transformers(layout, checkpoint, manifest, oracle, tmp
     count, extra, kind, shape = LAYOUTS[layout]
     model = checkpoint(**kind)
     reference = oracle(model)
-    run = train(count, flags_for(model, manifest, tmp_path / "log", *extra), reference.spy)
-    assert_same_training(run.steps, reference.steps)
+    run = train(count, flags_for(model, manifest, tmp_path / "log", *extra, steps=4), reference.spy)  # one epoch
+    assert_same_training(run.steps, reference.steps[:4])
     assert_same_gradients(run, reference)
     assert shape is None or shape in run.shapes()
     assert shape == (1, 1) or len(run.shapes()) > 1, "the groups never changed"

@@ -58,6 +58,8 @@ def _measure(
         memory["capacity_bytes"] = int(-runner.largest(-device_memory.capacity_bytes(allocator, runner.job.device)))
     design = TrialDesign(problem, runner.frame)
     runner.run(design.trial(_WARM_UP_ROWS))
+    if runner.frame is not None:  # the tower tries its kernel at its first run, which must count in no peak or time
+        runner.run(design.trial(runner.frame.tokens * runner.model.config.tensor_model_parallel_size, 1, 1.0))
     per_step = float(np.median([runner.reduce_gradients() for _ in range(FEWEST_ROUNDS + 1)][1:]))
     links = _measure_links(runner, problem.node_of)
     cost, load = replace(problem.cost, seconds_per_step=per_step, **links), problem.max_tokens_per_rank

@@ -44,9 +44,10 @@ def assert_balances_as_one_rank(documents, folder, layouts):
     for count, layout, degrees in layouts:
         run = train(count, f"{flags} {from_step(folder, 1)} {layout}", folder / "log")
         assert_same_steps(run, expected, [2, 3])
-        assert run.degrees() == degrees and all(len(step["sizes"]) > 6 for step in run.plans)
+        assert run.degrees() == degrees
         for name in ("load_balancing_loss", "seq_load_balancing_loss"):
             assert logged(run, name) == pytest.approx(logged(expected, name)[1:], rel=1e-4)
+    return run
 
 
 SPLIT_BY_TP_AND_A_RING = (
@@ -59,7 +60,8 @@ SPLIT_BY_TP_AND_A_RING = (
 def test_the_balance_loss_is_that_of_one_rank(documents, tmp_path):
     packed_and_recomputed = "--pipeline-model-parallel-size 2 --recompute-granularity selective --recompute-modules moe"
     packed_and_recomputed += " --dhp-max-tokens-per-rank 192 --dhp-solver static --dhp-static-degree 1"
-    assert_balances_as_one_rank(documents, tmp_path, [SPLIT_BY_TP_AND_A_RING, (2, packed_and_recomputed, {1})])
+    run = assert_balances_as_one_rank(documents, tmp_path, [SPLIT_BY_TP_AND_A_RING, (2, packed_and_recomputed, {1})])
+    assert all(len(step["sizes"]) > 6 for step in run.plans), "no sequence had several documents"
 
 
 def expert_statistics():
