@@ -6,7 +6,10 @@ import pytest
 
 from tests import ranks  # limits threads, which works only before torch is imported
 
-ONLY_JOBS = ("bridge/test_training.py", "calibration/test_training.py", "test_old_core.py", "test_published.py")
+ONLY_JOBS = (
+    *("bridge/test_training.py", "calibration/test_training.py", "calibration/test_hosts.py"),
+    *("test_old_core.py", "test_published.py", "test_examples.py"),
+)
 
 
 def pytest_addoption(parser):

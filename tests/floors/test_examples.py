@@ -1,7 +1,4 @@
-"""Every shipped script and recipe, through the real entry points, on every supported release of megatron-core.
-
-`--quick` tries the installed release alone.
-"""
+"""Every shipped script and recipe, through the real entry points, on every supported release of megatron-core."""
 
 import json
 import os
@@ -15,10 +12,9 @@ from torch.distributed.run import get_args_parser
 
 from megatron_dhp.cli import main
 from megatron_dhp.demo.tiny import write_tiny_model
-from tests import ranks
 
 ROOT = Path(__file__).parents[2]
-OTHER_CORES = None if os.environ.get(ranks.QUICK) else os.environ.get("MEGATRON_DHP_CORES")
+OTHER_CORES = os.environ.get("MEGATRON_DHP_CORES")
 CORES = sorted(Path(OTHER_CORES).iterdir()) if OTHER_CORES else []
 SCRIPTS = sorted(path.name for path in (ROOT / "scripts/examples").glob("*.sh"))
 RECIPES = {path.stem: yaml.safe_load(path.read_text()) for path in sorted((ROOT / "configs").glob("*.yaml"))}
@@ -82,7 +78,7 @@ def started(tmp_path_factory):
     (folder / "jobs.json").write_text(json.dumps(jobs))
     command = [sys.executable, "-m", "tests.floors.start_jobs", "jobs.json", *CORES]
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=600)
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=1200)
     assert done.returncode == 0, done.stderr[-3000:]
     results = json.loads(done.stdout)
     assert results.keys() >= {core.name for core in CORES} and "error" not in results, results.get("error")
