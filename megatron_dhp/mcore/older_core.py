@@ -3,6 +3,7 @@
 import argparse
 import copy
 import inspect
+import sys
 from collections.abc import Callable
 
 import torch
@@ -29,6 +30,8 @@ def pretrain(add_arguments: Callable[[argparse.ArgumentParser], argparse.Argumen
     from megatron.training import arguments, global_vars, training
 
     if "cfg_container" not in inspect.signature(training.pretrain).parameters:
+        if {"-h", "--help"} & set(sys.argv):  # `pretrain` would answer from a first parse, without the script's flags
+            arguments.parse_args(add_arguments)
         training.pretrain(extra_args_provider=add_arguments, **providers)
         return
     from megatron.training.argument_utils import pretrain_cfg_container_from_args

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -39,7 +40,9 @@ def test_simulate_prints_a_table_and_draws(table, capsys):
 def test_dhp_beats_every_peer(table, capsys, layout):
     results = simulate(capsys, table, *SMALL, *layout)["results"]
     assert results.pop("default")["dhp_speed_up"] == 1
-    assert set(results) == {"static", "paper", "megatron_static", "megatron_ring", "megatron_dynamic"}
+    has_schedulers = not version("megatron-core").startswith("0.17.")
+    megatrons = {"megatron_static", "megatron_ring", "megatron_dynamic"} if has_schedulers else set()
+    assert set(results) == {"static", "paper", *megatrons}
     assert all(result["dhp_speed_up"] > 1 for result in results.values())
 
 
