@@ -10,6 +10,8 @@ import torch.distributed as dist
 
 from tests import ranks
 
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.8", reason="its gloo threads have no name to find them by")
+
 
 def polling_threads():
     """The scheduling policy of each."""

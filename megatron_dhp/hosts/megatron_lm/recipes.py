@@ -33,7 +33,7 @@ def parse_arguments(
     supplied = apply_recipes(args, parsers[-1], sys.argv[1:], whole_parser=not is_peek)
     DHPConfig.from_arguments(args)
     require_hierarchy(args)
-    if "--global-batch-size" in supplied:
+    if "--global-batch-size" in supplied and hasattr(args, "_is_global_batch_size_explicitly_specified"):
         args._is_global_batch_size_explicitly_specified = True
     if args.max_position_embeddings is None and not hasattr(args, "hf_model"):
         args.max_position_embeddings = args.seq_length  # Bridge has no key for it, and does the same

@@ -94,6 +94,7 @@ def job(fault):
     ids=lambda value: getattr(value, "__name__", ""),
 )
 def test_fault_ends_every_rank(fault, count, message):
+    ranks.skip_training_if_quick()
     for outcome in ranks.launch(job, count, fault, timeout=90, grace=20):
         assert message in outcome.error.rpartition("DHPError: ")[2], outcome.error
 
