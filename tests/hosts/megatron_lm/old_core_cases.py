@@ -30,7 +30,7 @@ def test_gpt_script(tmp_path):
 
 
 def test_the_balance_loss_is_that_of_one_rank(documents, tmp_path):
-    assert_balances_as_one_rank(documents, tmp_path, [SPLIT_BY_TP_AND_A_RING])
+    assert_balances_as_one_rank(documents, tmp_path, [SPLIT_BY_TP_AND_A_RING], logs_second_step_with_first=True)
 
 
 def test_vision_language_training(checkpoint, manifest, oracle, tmp_path):  # noqa: F811

@@ -35,7 +35,7 @@ def logged(run, name):
 BOTH_BALANCES = "--moe-router-load-balancing-type aux_loss seq_aux_loss --moe-aux-loss-coeff 0.5 0.3"
 
 
-def assert_balances_as_one_rank(documents, folder, layouts):
+def assert_balances_as_one_rank(documents, folder, layouts, logs_second_step_with_first=False):
     """Without the plugin, each sequence of several documents is one micro-batch."""
     data = f"--data-path {documents} --reset-position-ids --reset-attention-mask --no-masked-softmax-fusion"
     flags = f"{EXPERTS} {BOTH_BALANCES} {data} --transformer-impl local --train-iters 3 --global-batch-size 6"
@@ -46,7 +46,11 @@ def assert_balances_as_one_rank(documents, folder, layouts):
         assert_same_steps(run, expected, [2, 3])
         assert run.degrees() == degrees
         for name in ("load_balancing_loss", "seq_load_balancing_loss"):
-            assert logged(run, name) == pytest.approx(logged(expected, name)[1:], rel=1e-4)
+            first, second, third = logged(expected, name)
+            if logs_second_step_with_first:  # a run's second line then holds the mean of its two steps
+                second = 2 * second - first
+                third = (second + third) / 2
+            assert logged(run, name) == pytest.approx([second, third], rel=1e-4)
     return run
 
 
