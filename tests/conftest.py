@@ -26,3 +26,13 @@ def pytest_runtest_setup(item):
     """These tests do slow work before their job starts."""
     if "oracle" in item.fixturenames or any(map(item.path.match, ONLY_JOBS)):
         ranks.skip_training_if_quick()
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(content, name="a.yaml"):
+        path = tmp_path / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return save

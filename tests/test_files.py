@@ -9,16 +9,6 @@ from megatron_dhp import DHPError
 from megatron_dhp.files import load_json, load_yaml, locate, read_lines, read_text
 
 
-@pytest.fixture
-def saved(tmp_path):
-    def save(content, name="a.yaml"):
-        path = tmp_path / name
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return path
-
-    return save
-
-
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_text_reads_the_same_however_it_was_saved(saved, encoding, newline):

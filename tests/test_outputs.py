@@ -6,17 +6,6 @@ import pytest
 from megatron_dhp import DHPError
 from megatron_dhp.outputs import OWN_FILE, check_output, json_kind, write_output
 
-
-@pytest.fixture
-def saved(tmp_path):
-    def save(content, name="a.yaml"):
-        path = tmp_path / name
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return path
-
-    return save
-
-
 NOTE = json_kind("a note", lambda document: "note" in document)
 
 
