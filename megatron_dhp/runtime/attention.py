@@ -21,9 +21,13 @@ _ALIGNMENT_BYTES = 16
 
 
 class AttentionPack:
-    """A micro-batch's layout and group, with the index tensors that all its layers share. It never changes."""
+    """A micro-batch's layout and group, with the index tensors that all its layers share. It never changes.
 
-    def __init__(self, layout: PackLayout, group: GroupView) -> None:
+    `one_exchange` says whether the ring's members swap their keys all at once or pass them on step by step, and must
+    be the same on all of them. By default they do where the ring lies within a node and has over two members.
+    """
+
+    def __init__(self, layout: PackLayout, group: GroupView, one_exchange: bool | None = None) -> None:
         if (layout.degree, layout.index) != (group.size(), group.rank()):
             raise DHPError(
                 f"the layout is for member {layout.index} of {layout.degree}, but this rank is member {group.rank()} "
@@ -36,6 +40,9 @@ class AttentionPack:
         padding = np.flatnonzero(layout.source()[: self._sample_rows] < 0)
         self._padding = upload(padding, group.device) if padding.size else None
         self._heads = HeadExchange(lengths, a2a_group) if group.a2a > 1 else None
+        if one_exchange is None:
+            one_exchange = group.ring > 2 and len({group.pool.node_of[rank] for rank in ring_group.ranks}) == 1
+        self._one_exchange = one_exchange
         self._ring = Ring(lengths * group.a2a, ring_group)
 
     @property
@@ -45,6 +52,10 @@ class AttentionPack:
     @property
     def group(self) -> GroupView:
         return self._group
+
+    @property
+    def one_exchange(self) -> bool:
+        return self._one_exchange
 
     def __deepcopy__(self, memo: object) -> "AttentionPack":
         return self
@@ -71,14 +82,51 @@ def _aligned(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+class KeptAttention:
+    """Carries one attention call's results to the second run of a recomputed layer, which then repeats none of it.
+
+    A call fills it if it is empty. The next one, whose inputs must have the same values, empties it. In between it
+    holds the result and the log-sum-exp, and after an all-to-all also q, k, v and the output as the ring saw them.
+    """
+
+    def __init__(self) -> None:
+        self._pack: AttentionPack | None = None
+        self._tensors: list[Tensor] = []
+        self._version = 0
+
+    def _put(self, pack: AttentionPack, result: Tensor, *others: Tensor) -> None:
+        self._pack, self._tensors, self._version = pack, [result.detach(), *others], result._version
+
+    def _take(self, pack: AttentionPack) -> list[Tensor]:
+        tensors, self._tensors = self._tensors, []
+        if tensors and pack is not self._pack:
+            raise DHPError("this KeptAttention was filled for another pack; use one for each layer and micro-batch")
+        if tensors and tensors[0]._version != self._version:
+            raise DHPError("attention's result was changed in place while it was kept for recompute; change a copy")
+        return tensors
+
+
 class _PackedAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, pack: AttentionPack, kernel: BlockKernel, scale: float
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        pack: AttentionPack,
+        kernel: BlockKernel,
+        scale: float,
+        kept: KeptAttention | None,
     ) -> Tensor:
-        q, k, v = pack._to_ring((q, k, v))
-        out, lse = pack._ring.forward(q, k, v, kernel, scale)
-        (result,) = pack._from_ring([out])
+        if kept and (taken := kept._take(pack)):
+            result, lse, *exchanged = taken
+            q, k, v, out = exchanged or (*pack._to_ring((q, k, v)), result)
+        else:
+            q, k, v = pack._to_ring((q, k, v))
+            out, lse = pack._ring.forward(q, k, v, kernel, scale)
+            (result,) = pack._from_ring([out])
+            if kept:
+                kept._put(pack, result, lse, *((q, k, v, out) if pack._heads else ()))
         # Without an all-to-all the result, which the next layer keeps anyway, begins with `out`.
         ctx.save_for_backward(q, k, v, out if pack._heads else result, lse)
         ctx.call = pack, kernel, scale
@@ -92,19 +140,27 @@ class _PackedAttention(torch.autograd.Function):
         q, k, v, out, lse = ctx.saved_tensors
         (dout,) = pack._to_ring([dout])
         gradients = pack._ring.backward(dout.contiguous(), (q, k, v, out[: len(q)], lse), kernel, scale)
-        return *pack._from_ring(gradients), None, None, None
+        return *pack._from_ring(gradients), None, None, None, None
 
 
 def packed_attention(
-    q: Tensor, k: Tensor, v: Tensor, pack: AttentionPack, *, scale: float | None = None, kernel: BlockKernel
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pack: AttentionPack,
+    *,
+    scale: float | None = None,
+    kernel: BlockKernel,
+    kept: KeptAttention | None = None,
 ) -> Tensor:
     """Causal attention within each sample, for q [rows, heads, dim] and k, v [rows, kv_heads, dim].
 
     Every member of the pack's group must call it, and later run its backward. What padding and tail rows hold
     reaches no real row; their outputs are finite and their gradients zero. `scale` defaults to dim ** -0.5.
+    A layer that runs twice passes one `kept` to both calls, on every member.
     """
     _check_inputs(q, k, v, pack, kernel)
-    return _PackedAttention.apply(q, k, v, pack, kernel, q.shape[2] ** -0.5 if scale is None else float(scale))
+    return _PackedAttention.apply(q, k, v, pack, kernel, q.shape[2] ** -0.5 if scale is None else float(scale), kept)
 
 
 def _check_inputs(q: Tensor, k: Tensor, v: Tensor, pack: AttentionPack, kernel: BlockKernel) -> None:
