@@ -113,7 +113,7 @@ def _pose_problem(
     parallelism, memory = _parallelism(config, communicators, model), least_memory(model, communicators)
     has_profile = config.calibrates or config.profile
     # A profile may bring a budget where the estimate finds no room, so memory is asked only once that is known.
-    budget = builder.choose_budget(shape, given=given, memory=None if has_profile else memory)
+    budget = builder.choose_budget(shape, parallelism, given=given, memory=None if has_profile else memory)
     if memory is None and given is None:
         budget = communicators.gather(_budget_for_longest(build_problem(shape, parallelism, entry, budget), data))[0]
     problem, profile = build_problem(shape, parallelism, entry, budget), None
@@ -122,7 +122,7 @@ def _pose_problem(
         if memory is not None:
             if config.calibrates:  # what calibration took for workspaces and communicators is in its figures
                 memory = DeviceMemory(profile.memory["capacity_bytes"], memory.free_bytes)
-            budget = builder.choose_budget(shape, given=given, memory=memory, profile=profile)
+            budget = builder.choose_budget(shape, parallelism, given=given, memory=memory, profile=profile)
         problem = build_problem(shape, parallelism, entry, budget, profile)
     lines = [f"token budget: {budget.tokens} a rank, {budget.origin.value}"]
     if profile is None:

@@ -22,6 +22,8 @@ class Parallelism:
 
     pools: Sequence[Sequence[Hashable]]  # for each TP rank of each stage, the node of every rank of its pool
     pipeline_stages: int = 1
+    stage_layers: Sequence[int] = ()  # the layers of each stage; by default as even as can be
+    plans_recompute: bool = True  # never beside Megatron's own recompute of whole layers
     virtual_stages: int | None = None
     micro_batches_per_wave: int | None = None  # that pass one virtual stage before the next; by default one a stage
     sequence_parallel: bool = False
@@ -77,7 +79,12 @@ def build_problem(
 
 
 def choose_budget(
-    shape: ModelShape, *, given: int | None, memory: DeviceMemory | None, profile: Profile | None = None
+    shape: ModelShape,
+    parallelism: Parallelism,
+    *,
+    given: int | None,
+    memory: DeviceMemory | None,
+    profile: Profile | None = None,
 ) -> TokenBudget:
     """The given budget, else the measured one, else an estimate. A CPU has no `memory`, and gets NO_BUDGET."""
     if given is not None:

@@ -61,7 +61,7 @@ def estimate_cost(shape: ModelShape, device: str) -> CostModel:
         raise DHPError(f"the device {device!r} is not in the table; choose from {', '.join(DEVICES)}")
     rates, tp = DEVICES[device], shape.tensor_parallel
     flops = rates.flops / (rates.fp32_slowdown if shape.bytes_per_value >= 4 else 1)
-    forwards = 1 + shape.recompute
+    forwards = 1 + shape.recomputed_layers / shape.layers
     backwards = 2 if shape.trainable else 1  # a frozen weight still passes the gradient on
     matmuls = shape.layers * shape.layer_weights * (forwards + backwards) + shape.hidden * shape.vocab * (1 + backwards)
     # A causal forward is 2 FLOPs for each pair of tokens and channel; a fused backward is 2.5 times that.

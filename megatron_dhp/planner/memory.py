@@ -18,6 +18,7 @@ _Count = TypeVar("_Count", int, np.ndarray)
 
 _FP32_BYTES = 4
 _BUDGET_UNIT = 64
+_MOST_CHUNK_BYTES, _LOGIT_COPIES, _MATRIX_TILE = 2**30, 2, 64
 # The shares of free memory that a budget may fill. The rest is for fragmentation, for frames and experts that fall
 # unevenly on the ranks and, where nothing was measured, for communicators and the error of the estimate.
 _ESTIMATED_FILL, _MEASURED_FILL, _MEASURED_FILL_WITH_EXPERTS = 0.6, 0.85, 0.7
@@ -44,6 +45,15 @@ def state_bytes(parameters: float, bytes_per_value: int, *, trainable: bool = Tr
     return parameters * (bytes_per_value + _FP32_BYTES) + master + adam_bytes(parameters, shards)
 
 
+def head_chunk_rows(vocab_of_rank: int, hidden: int) -> int:
+    """The rows whose logits the output layer holds at once.
+
+    Every chunk passes over the weight's gradient, so a chunk's logits are as large as that gradient, within a limit.
+    """
+    rows = max(1, min(hidden, _MOST_CHUNK_BYTES // (_LOGIT_COPIES * _FP32_BYTES * vocab_of_rank)))
+    return rows // _MATRIX_TILE * _MATRIX_TILE or rows
+
+
 def activation_bytes_per_token(shape: ModelShape) -> float:
     """What one device keeps for the backward pass, over all layers, with fused attention and sequence parallelism.
 
@@ -51,8 +61,9 @@ def activation_bytes_per_token(shape: ModelShape) -> float:
     """
     attention = 2 * (shape.heads + shape.kv_heads) * shape.head_dim
     layer = 4 * shape.hidden + attention + (3 if shape.gated_mlp else 2) * shape.active_ffn_hidden
-    kept = shape.layers * shape.hidden + layer if shape.recompute else shape.layers * layer
-    logits = shape.vocab * (shape.bytes_per_value + 4)  # the loss works on an fp32 copy
+    again = shape.recomputed_layers
+    kept = again * shape.hidden + (shape.layers - again + (again > 0)) * layer
+    logits = shape.full_logits * shape.vocab * (shape.bytes_per_value + 4)  # the loss works on an fp32 copy
     return (kept * shape.bytes_per_value + logits) / shape.tensor_parallel
 
 

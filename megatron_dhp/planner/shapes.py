@@ -41,12 +41,19 @@ class ModelShape:
     moe_top_k: Whole = 0  # experts that a token visits; 0 for a dense model
     moe_ffn_hidden: Whole = 0  # an expert's width; 0 means ffn_hidden
     tensor_parallel: Count = 1
-    recompute: Switch = False  # of whole layers
+    recompute: Switch = False  # Megatron's own, of whole layers
+    spared_layers: Whole = 0  # that `recompute` leaves out, as Megatron's "block" method does
+    full_logits: Switch = False  # Megatron's own output layer, which forms and keeps the logits of every row
     trainable: Switch = True  # the language model's weights
     vision: VisionShape | None = None
 
     def __post_init__(self) -> None:
         check_fields(self)
+
+    @property
+    def recomputed_layers(self) -> int:
+        """Those that Megatron runs twice in every micro-batch, with their attention and transfers."""
+        return max(0, self.layers - self.spared_layers) if self.recompute else 0
 
     @property
     def active_ffn_hidden(self) -> int:

@@ -139,7 +139,9 @@ def load_scenario(arguments: argparse.Namespace) -> Scenario:
 
     inputs = [_lengths(path, model, arguments) for path in arguments.data]
     model = _with_frames_of(model, inputs)
-    budget = choose_budget(model.shape, given=arguments.max_tokens_per_rank, memory=memory, profile=own_profile)
+    budget = choose_budget(
+        model.shape, parallelism, given=arguments.max_tokens_per_rank, memory=memory, profile=own_profile
+    )
     problem = build_problem(model.shape, parallelism, cluster.device, budget, profile)
     if budget is NO_BUDGET:
         sizes = SizeTable.joined([each.sizes for each in inputs])

@@ -8,7 +8,7 @@ import pytest
 from megatron_dhp import DHPConfig, DHPError
 from megatron_dhp.engine.console import Drift
 from megatron_dhp.planner import estimate_cost
-from megatron_dhp.planner.builder import choose_budget
+from megatron_dhp.planner.builder import Parallelism, choose_budget
 from megatron_dhp.planner.memory import DeviceMemory
 from megatron_dhp.planner.profile import Profile, check_destination
 from tests.engine.calibration.test_fit import SHAPE, VISION
@@ -82,7 +82,9 @@ def test_calibration_overwrites_only_profiles(tmp_path):
 
 def test_the_budget_shrinks_with_the_memory_that_is_left():
     def budget_with(gibibytes):
-        return choose_budget(SHAPE, given=None, memory=DeviceMemory(gibibytes * GIB, 0), profile=PROFILE).tokens
+        return choose_budget(
+            SHAPE, Parallelism(pools=[[0]]), given=None, memory=DeviceMemory(gibibytes * GIB, 0), profile=PROFILE
+        ).tokens
 
     assert [budget_with(left) for left in (80, 77, 68)] == [12800, 12800, 9600]
     with pytest.raises(DHPError, match="holds no micro-batch"):
