@@ -25,7 +25,14 @@ class DHPConfig(FlagSettings):
     enabled: Annotated[Switch, Help("re-form context-parallel groups every micro-batch, from a plan")] = False
     solver: Annotated[SolverName, Help("what makes the plan")] = "default"
     max_tokens_per_rank: Annotated[
-        Count | None, Help("tokens that a rank may hold in one micro-batch (default: from its memory)", "N")
+        Count | None, Help("tokens that fit a rank with nothing recomputed by plan (default: from its memory)", "N")
+    ] = None
+    recompute: Annotated[
+        Literal["auto", "off"] | None,
+        Help(
+            "let each group recompute as many layers as its plan says (default: auto, unless the job has Megatron's "
+            "own recompute or --dhp-max-tokens-per-rank)"
+        ),
     ] = None
     static_degree: Annotated[
         Count | None, Help("group size of the static solver (default: the best that fits)", "N")
@@ -50,6 +57,12 @@ class DHPConfig(FlagSettings):
     @property
     def calibrates(self) -> bool:
         return self.calibrate or self.calibrate_only
+
+    def plans_recompute(self, megatron_recomputes: bool) -> bool:
+        """Whether plans may recompute layers. Unasked, they leave a job that has settled its own memory as it is."""
+        if self.recompute is None:
+            return not megatron_recomputes and self.max_tokens_per_rank is None
+        return self.recompute == "auto"
 
     @classmethod
     def argument(cls, name: str) -> str:

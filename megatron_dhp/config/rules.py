@@ -19,6 +19,11 @@ HIERARCHICAL = "a2a+p2p"
 _TP, _PP, _CP = "tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"
 _TYPE, _SIZES = "cp_comm_type", "hierarchical_context_parallel_sizes"
 _LARGEST_SUGGESTED_A2A = 128
+_OWN_MEMORY_SETTINGS = (
+    *("recompute_granularity", "recompute_activations", "moe_layer_recompute"),
+    *("cpu_offloading", "cpu_offloading_num_layers", "fine_grained_activation_offloading"),
+    *("recompute_activation_function", "recompute_norm", "swap_attention"),  # MindSpeed's
+)
 # The first Transformer Engine that runs each type at all, and the first that runs it on packed samples.
 _ENGINE_FOR_TYPE = {HIERARCHICAL: (1, 12)}
 _ENGINE_FOR_PACKED_TYPE = {"a2a": (2, 10), "all_gather": (2, 18), HIERARCHICAL: (2, 19)}
@@ -43,6 +48,7 @@ def broken_rules(settings: object, dhp: DHPConfig, world_size: int | None) -> It
     if dhp.enabled:
         yield from unsupported_features(settings)
         yield from _mindspeed(settings)
+        yield from _one_kind_of_recompute(settings, dhp)
         if not bad_sizes:
             yield from _planner_limits(settings, dhp, world_size)
     else:
@@ -196,6 +202,17 @@ def _planner_limits(settings: object, dhp: DHPConfig, world_size: int | None) ->
     for name, size in (("dhp_a2a_size", dhp.a2a_size), ("dhp_static_degree", dhp.static_degree)):
         if size and size > pool:
             yield Refusal(name, size, f"but the DP x CP pool has {pool} ranks", "lower it")
+
+
+def own_memory_setting(settings: object) -> str | None:
+    """The setting by which Megatron itself drops or moves activations, if the job has one."""
+    return next((name for name in _OWN_MEMORY_SETTINGS if getattr(settings, name, None)), None)
+
+
+def _one_kind_of_recompute(settings: object, dhp: DHPConfig) -> Iterator[Refusal]:
+    if dhp.recompute == "auto" and (name := own_memory_setting(settings)):
+        reason = "which cannot be used with {dhp_recompute} auto, as both would decide what a layer keeps"
+        yield Refusal(name, getattr(settings, name), reason, "drop one of them")
 
 
 def _mindspeed(settings: object) -> Iterator[Refusal]:

@@ -4,8 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
-import torch.distributed as dist
-
 from megatron_dhp.batch.steps import NamedSize, StepPlanner, StepSource
 from megatron_dhp.config.dhp import DHPConfig, flag_and_key
 from megatron_dhp.config.rules import validate
@@ -26,6 +24,7 @@ from megatron_dhp.mcore.rotary import rotate_by_row
 from megatron_dhp.planner import CostModel, Problem, builder, check_fit, match_device
 from megatron_dhp.planner.builder import BudgetOrigin, Parallelism, build_problem
 from megatron_dhp.planner.memory import DeviceMemory
+from megatron_dhp.runtime.device import leave_job
 from megatron_dhp.runtime.kernels import BlockKernel, select_kernel
 
 
@@ -173,6 +172,5 @@ def _open_sources(data: TrainingData, planner: StepPlanner) -> None:
 def _end_job(communicators: Communicators, lines: list[str]) -> NoReturn:
     say(*lines)
     communicators.close()
-    communicators.gather(None)  # no rank leaves while another still talks
-    dist.destroy_process_group()
+    leave_job()
     raise SystemExit(0)

@@ -42,6 +42,7 @@ from megatron_dhp.models.vlm import VisionLanguageModel
 from megatron_dhp.models.weights import fill_parameters
 from megatron_dhp.planner import ModelShape
 from megatron_dhp.planner.models import vision_shape
+from megatron_dhp.runtime.device import leave_job
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -197,5 +198,4 @@ def pretrain() -> None:
         raise DHPError(f"Megatron refuses these flags, in {place.name}: {rule}") from error
     finally:
         patches.undo()
-    torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
+    leave_job()

@@ -5,6 +5,7 @@ import importlib.util
 
 import numpy as np
 import torch
+import torch.distributed as dist
 
 from megatron_dhp.errors import DHPError
 
@@ -27,6 +28,18 @@ def backend_for(device_type: str) -> str:
     if device_type not in _BACKENDS:
         raise DHPError(f"device type {device_type!r} is not supported; use one of {', '.join(_BACKENDS)}")
     return _BACKENDS[device_type]
+
+
+def leave_job() -> None:
+    """Ends torch.distributed on all ranks together, since torchrun stops every rank as soon as one fails."""
+    dist.barrier()
+    # torch 2.7 joins a gloo group's threads while it holds the interpreter's lock, for which one of them may be
+    # waiting to free a tensor. Only a backend that outlives its group is destroyed without that lock.
+    world = dist.distributed_c10d._get_default_group()
+    backends = [world._get_backend(device) for device in world._device_types]
+    del world
+    dist.destroy_process_group()
+    del backends
 
 
 def synchronize(device: torch.device) -> None:

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from megatron_dhp.errors import DHPError
 from megatron_dhp.outputs import check_output, is_stream
-from megatron_dhp.runtime.device import accelerator, backend_for
+from megatron_dhp.runtime.device import accelerator, backend_for, leave_job
 from megatron_dhp.runtime.groups import RankPool
 from megatron_dhp.runtime.kernels import select_kernel
 from megatron_dhp.tools.verify.checks import Checks, from_all_ranks
@@ -67,7 +67,7 @@ def verify(options: Options, device: torch.device, path: str) -> bool:
     """Runs the checks in a job that has been joined, and leaves it. Returns whether every check passed."""
     rank, report = dist.get_rank(), Report(options=asdict(options), ranks=dist.get_world_size())
     if refusal := from_all_ranks(_refusal(options, path) if rank == 0 else None)[0]:
-        _leave_job()
+        leave_job()
         raise DHPError(refusal)
     try:
         for finding in _findings(options, device, report):
@@ -89,15 +89,8 @@ def verify(options: Options, device: torch.device, path: str) -> bool:
             report.save(path)
             _say(f"Report: {path}")
     finally:
-        _leave_job()
+        leave_job()
     return not failed
-
-
-def _leave_job() -> None:
-    """All leave together, since torchrun stops every rank as soon as one exits with an error."""
-    # A barrier holds no tensor of ours. After a gather, a rank of torch 2.7 can hang as its gloo group is destroyed.
-    dist.barrier()
-    dist.destroy_process_group()
 
 
 def _refusal(options: Options, path: str) -> str | None:
