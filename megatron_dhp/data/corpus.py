@@ -20,7 +20,6 @@ from megatron_dhp.data.processors import Processor, VisionProcessor
 from megatron_dhp.data.selection import Limit, Selection, select
 from megatron_dhp.data.settings import DataSettings
 from megatron_dhp.errors import DHPError
-from megatron_dhp.planner.sizes import SampleSize
 
 _PROBLEMS_SHOWN = 20
 _SAMPLES_FOR_FRAME_SIZE = 32
@@ -50,10 +49,10 @@ class Corpus:
         wanted = np.asarray(indices, np.int64).reshape(-1)
         if len(wanted) and not 0 <= wanted.min() <= wanted.max() < len(self):
             raise IndexError(f"samples {wanted.min()} to {wanted.max()} of {len(self)}")
-        sizes = np.empty((len(wanted), len(SampleSize._fields)), np.int64)
+        sizes = np.empty((len(wanted), 3), np.int64)
         for selection, start, end in zip(self._selections, self._starts, self._starts[1:], strict=False):
             own = (start <= wanted) & (wanted < end)
-            sizes[own] = selection.sizes(selection.kept[wanted[own] - start])
+            sizes[own] = selection.sizes(selection.kept[wanted[own] - start]).array[:, :3]
         return sizes
 
     def name(self, index: int) -> str:

@@ -118,7 +118,7 @@ def select(
 
 
 def _fits(limit: Limit, sizes: np.ndarray) -> np.ndarray:
-    return np.asarray(limit(sizes), bool) if len(sizes) else np.empty(0, bool)
+    return np.asarray(limit(sizes[:, :3]), bool) if len(sizes) else np.empty(0, bool)
 
 
 def _thin(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import NamedTuple, TypeAlias, overload
 
@@ -12,12 +13,23 @@ from megatron_dhp.config.values import LARGEST_COUNT
 from megatron_dhp.errors import DHPError
 
 
-class SampleSize(NamedTuple):
-    """What a sample brings to a step."""
-
+class _Counts(NamedTuple):
     tokens: int  # the language model's sequence length, vision tokens included
-    vision_tokens: int = 0
-    patches: int = 0  # rows of encoder input
+    vision_tokens: int
+    patches: int  # rows of encoder input
+    supervised_tokens: int  # rows on which a loss falls, and so those of the output layer
+
+
+class SampleSize(_Counts):
+    """What a sample brings to a step. Unless it says otherwise, all its text is supervised."""
+
+    __slots__ = ()
+
+    def __new__(
+        cls, tokens: int, vision_tokens: int = 0, patches: int = 0, supervised_tokens: int | None = None
+    ) -> "SampleSize":
+        supervised = tokens - vision_tokens if supervised_tokens is None else supervised_tokens
+        return tuple.__new__(cls, (tokens, vision_tokens, patches, supervised))
 
     @classmethod
     def of(cls, size: "Sequence[int] | np.ndarray") -> "SampleSize":
@@ -33,14 +45,20 @@ _ROW = f"[{', '.join(_FIELDS)}]"
 class SizeTable:
     """The sizes of many samples, by name: a view of an array that has a column for each field of `SampleSize`.
 
-    `SizeTable(array)` neither copies nor checks. `SizeTable.checked` takes sizes from outside.
+    `SizeTable(array)` does not check, and copies only to add the columns that the array leaves out, with the defaults
+    of `SampleSize`. `SizeTable.checked` takes sizes from outside.
     """
 
     array: np.ndarray
 
+    def __post_init__(self) -> None:
+        if (given := self.array.shape[1]) < len(_FIELDS):
+            object.__setattr__(self, "array", np.pad(self.array, ((0, 0), (0, len(_FIELDS) - given))))
+            self.supervised_tokens[:] = self.tokens - self.vision_tokens
+
     @classmethod
     def checked(cls, sizes: "Sizes") -> "SizeTable":
-        """At least one valid size, as contiguous int64. A row may leave out its last fields, which are then 0."""
+        """At least one valid size, as contiguous int64. A row may leave out its last fields."""
         if not isinstance(sizes, Sequence | np.ndarray | SizeTable):
             raise DHPError(f"sizes are {sizes!r:.80}; give a list with {_ROW} for each sample")
         if len(sizes) == 0:
@@ -48,22 +66,30 @@ class SizeTable:
         array = _stack(sizes) if isinstance(sizes, Sequence) else np.asarray(sizes)
         if array.ndim != 2 or not 1 <= array.shape[1] <= len(_FIELDS) or array.dtype.kind not in "iu":
             raise DHPError(f"sizes are {array.dtype} {list(array.shape)}; give whole numbers, {_ROW} for each sample")
-        array = np.ascontiguousarray(array, dtype=np.int64)
-        if missing := len(_FIELDS) - array.shape[1]:
-            array = np.pad(array, ((0, 0), (0, missing)))
-        table = cls(array)
-        out_of_range = ((array < 0) | (array > LARGEST_COUNT)).any(axis=1)
-        if (bad := out_of_range | (table.tokens < 1) | (table.vision_tokens > table.tokens)).any():
+        table = cls(np.ascontiguousarray(array, dtype=np.int64))
+        out_of_range = ((table.array < 0) | (table.array > LARGEST_COUNT)).any(axis=1)
+        too_many = np.maximum(table.vision_tokens, table.supervised_tokens) > table.tokens
+        if (bad := out_of_range | (table.tokens < 1) | too_many).any():
             index = int(bad.argmax())
+            written = [int(count) for count in sizes[index]]
             raise DHPError(
-                f"sample {index} has the size {array[index].tolist()} (tokens, vision tokens, patches); it needs 1 to "
-                f"{LARGEST_COUNT} tokens, no more vision tokens than tokens, and no negative count"
+                f"sample {index} has the size {written} ({', '.join(_FIELDS[: len(written)]).replace('_', ' ')}); it "
+                f"needs 1 to {LARGEST_COUNT} tokens, no more vision or supervised tokens than tokens, and no negative "
+                "count"
             )
         return table
 
     @classmethod
-    def from_columns(cls, *, tokens: ArrayLike, vision_tokens: ArrayLike = 0, patches: ArrayLike = 0) -> "SizeTable":
-        return cls(np.stack(np.broadcast_arrays(tokens, vision_tokens, patches), axis=1).astype(np.int64))
+    def from_columns(
+        cls,
+        *,
+        tokens: ArrayLike,
+        vision_tokens: ArrayLike = 0,
+        patches: ArrayLike = 0,
+        supervised_tokens: ArrayLike | None = None,
+    ) -> "SizeTable":
+        columns = [tokens, vision_tokens, patches] + ([] if supervised_tokens is None else [supervised_tokens])
+        return cls(np.stack(np.broadcast_arrays(*columns), axis=1).astype(np.int64))
 
     @classmethod
     def joined(cls, tables: "Sequence[SizeTable]") -> "SizeTable":
@@ -81,6 +107,10 @@ class SizeTable:
     def patches(self) -> np.ndarray:
         return self.array[:, _FIELDS.index("patches")]
 
+    @property
+    def supervised_tokens(self) -> np.ndarray:
+        return self.array[:, _FIELDS.index("supervised_tokens")]
+
     def total(self) -> SampleSize:
         return SampleSize._make(self.array.sum(axis=0).tolist())
 
@@ -92,7 +122,7 @@ class SizeTable:
         return len(self.array)
 
     def __iter__(self) -> Iterator[SampleSize]:
-        return map(SampleSize, *self.array.T.tolist())
+        return map(partial(tuple.__new__, SampleSize), self.array.tolist())
 
     @overload
     def __getitem__(self, samples: int | np.integer) -> SampleSize: ...
@@ -117,7 +147,7 @@ def _stack(sizes: Sequence[Sequence[int]]) -> np.ndarray:
         is_row = isinstance(row, tuple | list | np.ndarray) and 1 <= len(row) <= width
         if not is_row or not all(map(_is_count, row)):
             raise DHPError(f"sample {index} has the size {row!r:.80}; give whole numbers: {_ROW}")
-    flat = chain.from_iterable(SampleSize(*row) for row in sizes)
+    flat = chain.from_iterable(row if len(row) == width else SampleSize(*row) for row in sizes)
     return np.fromiter(flat, dtype=np.int64, count=width * len(sizes)).reshape(-1, width)
 
 

@@ -178,7 +178,7 @@ def build_index(manifest: str, target: Path, origin: IndexInputs, sizer: Sizer, 
                 "offsets": [record.offset for record in records],
                 "lengths": [record.length for record in records],
                 "digests": [row.digest for row in rows],
-                "sizes": [row.sizes for row in rows],
+                "sizes": [row.sizes[:3] for row in rows],
                 "detail_ends": sections["details"].tell() + np.cumsum([len(row.details) for row in rows]),
                 "stamps": list(fresh.values()),
             }
@@ -186,7 +186,7 @@ def build_index(manifest: str, target: Path, origin: IndexInputs, sizer: Sizer, 
                 sections[name].write(np.array(values, "<i8").tobytes())
             sections["paths"].writelines(os.fsencode(path) + b"\0" for path in fresh)
             sections["details"].writelines(row.details for row in rows)
-            digest.update(np.array([(row.digest, *row.sizes) for row in rows], "<i8").tobytes())
+            digest.update(np.array([(row.digest, *row.sizes[:3]) for row in rows], "<i8").tobytes())
             for number, row in enumerate(rows, done):
                 for note in row.notes:
                     notes.setdefault(note, [0, number])[0] += 1

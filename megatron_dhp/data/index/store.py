@@ -15,7 +15,6 @@ from typing_extensions import Self
 from megatron_dhp.data.media.files import MediaInfo, file_stamp
 from megatron_dhp.errors import DHPError
 from megatron_dhp.outputs import OWN_FILE, write_output
-from megatron_dhp.planner.sizes import SampleSize
 
 VERSION = 2  # of the file's layout
 # Raise it with anything that decides a size or refuses a sample, and with `MediaInfo`: older indexes are built again.
@@ -81,7 +80,7 @@ class SizeIndex:
             # Paths and details are most of the file. They are read, since mapped pages would stay resident.
             self._descriptor = os.dup(file.fileno())
         weakref.finalize(self, os.close, self._descriptor)
-        self.sizes = self.column("sizes").reshape(-1, len(SampleSize._fields))
+        self.sizes = self.column("sizes").reshape(-1, 3)
 
     @classmethod
     def try_open(cls, path: Path) -> Self | None:

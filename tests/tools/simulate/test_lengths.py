@@ -20,7 +20,7 @@ from tests.data.helpers import corpus_of, llava, video_record, write_image, writ
 def sizes_of(folder, text, model="qwen3-vl-8b", encoding="utf-8", **sampling):
     path = folder / "lengths.csv"
     path.write_bytes(text.encode(encoding))
-    return load_lengths(str(path), load_model(model), TableSampling(**sampling)).sizes.array.tolist()
+    return load_lengths(str(path), load_model(model), TableSampling(**sampling)).sizes.array[:, :3].tolist()
 
 
 @pytest.mark.parametrize(
