@@ -20,7 +20,8 @@ from megatron_dhp.data.settings import DataSettings
 from megatron_dhp.errors import DHPError
 from megatron_dhp.hosts.handlers import SPLITS
 from megatron_dhp.planner import ModelShape, SizeTable
-from megatron_dhp.planner.memory import sample_loads, tokens_per_patch
+from megatron_dhp.planner.load import sample_loads
+from megatron_dhp.planner.memory import tokens_per_patch
 
 _DEFAULT_EVALUATION_STEPS = 10
 _PATIENCE = timedelta(days=1)  # indexing a large corpus can take hours; a launcher ends the job if rank 0 dies

@@ -2,7 +2,8 @@
 
 from megatron_dhp.planner.cost import CostModel, estimate_cost
 from megatron_dhp.planner.devices import DEVICES, match_device
-from megatron_dhp.planner.memory import activation_bytes_per_token, smallest_budget
+from megatron_dhp.planner.load import smallest_budget
+from megatron_dhp.planner.memory import activation_bytes_per_token
 from megatron_dhp.planner.plan import Group, Plan
 from megatron_dhp.planner.problem import Problem
 from megatron_dhp.planner.shapes import ModelShape, VisionShape

@@ -20,7 +20,7 @@ _Charge = Annotated[float, Between(0, 1e6)]  # times a count, it stays inside 64
 class CostModel:
     """What work costs: forward plus backward through the whole model, for one rank of the pool (a TP group).
 
-    `timing.shape_seconds` is the formula. It is linear in every `seconds_per_*` field but for the ring's overlap.
+    `timing.shape_parts` is the formula. It is linear in every `seconds_per_*` field but for the ring's overlap.
     """
 
     seconds_per_micro_batch: Amount
@@ -38,13 +38,33 @@ class CostModel:
     ring_overlap: _Share = 1.0  # the share of attention's time that can hide a ring transfer
     patches_per_frame: Amount = 0.0  # a typical frame, which one rank encodes whole; 0 shares patches evenly
     tokens_per_patch: _Charge = 0.0  # the memory of a patch of encoder input, in language tokens
+    seconds_per_supervised_token: Amount = 0.0  # the output layer, on the last stage
+    encoder_backward_share: _Share = 0.0  # of the encoder's time, which is the first stage's; 0 if it is frozen
+    ring_seconds_per_token: Amount = 0.0  # beside the kernel, in each ring step; never hidden
+    a2a_seconds_per_token: Amount = 0.0  # beside the kernel and the transfer
+    exchange_seconds_per_token: Amount = 0.0  # beside the kernel, once, where a ring runs as one exchange
+    # The memory of a gathered row of keys, of which a rank holds ring x rows. None: no plan uses the one exchange.
+    exchange_tokens_per_key: _Charge | None = None
+    recompute_seconds_per_token: Amount = 0.0  # if every layer is recomputed
+    recomputed_memory_share: _Share = 1.0  # what a row then still keeps
+    recomputed_memory_share_with_a2a: _Share | None = None  # in a group that exchanges heads; None: the same
 
     def __post_init__(self) -> None:
         check_fields(self)
         if 0 < self.patches_per_frame < 1:
             raise DHPError(f"patches_per_frame is {self.patches_per_frame}: give 1 or more, or 0 for no frames")
+        if (with_a2a := self.recomputed_memory_share_with_a2a) is not None and with_a2a < self.recomputed_memory_share:
+            raise DHPError(
+                f"recomputed_memory_share_with_a2a is {with_a2a}, but such a group keeps no less than another: "
+                f"give recomputed_memory_share ({self.recomputed_memory_share}) or more"
+            )
 
-    def to_json(self) -> dict[str, float]:
+    def recomputed_share(self, a2a: int) -> float:
+        """What a row keeps with every layer recomputed, in a group of this a2a size."""
+        with_a2a = self.recomputed_memory_share_with_a2a
+        return self.recomputed_memory_share if a2a == 1 or with_a2a is None else with_a2a
+
+    def to_json(self) -> dict[str, float | None]:
         return dataclasses.asdict(self)
 
     @classmethod

@@ -1,20 +1,12 @@
-"""The one account of a device's memory: what parameters take, how many tokens fit in the rest, and what a pack takes.
+"""The one account of a device's memory: what parameters take, and how many tokens fit in the rest.
 
 budget = a share of (capacity - parameters' state) / activation_bytes_per_token
-load   = a rank's rows + tokens_per_patch * patches / degree
 """
 
-import math
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeVar
-
-import numpy as np
+from typing import NamedTuple
 
 from megatron_dhp.errors import DHPError
 from megatron_dhp.planner.shapes import ModelShape
-from megatron_dhp.planner.sizes import SampleSize, SizeTable
-
-_Count = TypeVar("_Count", int, np.ndarray)
 
 _FP32_BYTES = 4
 _BUDGET_UNIT = 64
@@ -107,47 +99,3 @@ def no_room(free_bytes: float) -> DHPError:
         f"the model and its optimizer leave {free_bytes / 2**30:.1f} GiB for activations, which holds no micro-batch: "
         "raise TP or PP, distribute the optimizer, recompute, or give a rank's token budget yourself."
     )
-
-
-def round_up(value: _Count, multiple: int | _Count) -> _Count:
-    return -(-value // multiple) * multiple
-
-
-def padded_tokens(tokens: _Count, degree: int) -> _Count:
-    """A sample's length in a group, whose ranks hold two equal chunks each so that causal attention is balanced."""
-    return tokens if degree == 1 else round_up(tokens, 2 * degree)
-
-
-def patch_charges(sizes: SizeTable, tokens_per_patch: float) -> np.ndarray:
-    """The memory of each sample's patches, in whole tokens."""
-    return np.ceil(tokens_per_patch * sizes.patches).astype(np.int64)
-
-
-def load_of(rows: _Count, charge: int | _Count, degree: int | _Count) -> _Count:
-    """What a rank's padded rows take of its budget, with its share of the whole pack's charge for patches."""
-    return rows + -(-charge // degree)
-
-
-def rank_load(
-    pack: Iterable[Sequence[int]], degree: int, *, tokens_per_patch: float = 0.0, pack_multiple: int = 1
-) -> int:
-    """What a pack takes of a rank's budget: the rank's rows, and its share of the patches' charge."""
-    rows = charge = 0
-    for size in map(SampleSize.of, pack):
-        rows += padded_tokens(size.tokens, degree) // degree
-        charge += math.ceil(tokens_per_patch * size.patches)
-    return load_of(round_up(rows, pack_multiple), charge, degree)
-
-
-def sample_loads(
-    sizes: SizeTable | np.ndarray, degree: int, *, tokens_per_patch: float, pack_multiple: int
-) -> np.ndarray:
-    """`rank_load` of each sample, alone in its pack."""
-    table = SizeTable(np.asarray(sizes))
-    rows = padded_tokens(table.tokens, degree) // degree
-    return load_of(round_up(rows, pack_multiple), patch_charges(table, tokens_per_patch), degree)
-
-
-def smallest_budget(size: Sequence[int], degree: int, *, tokens_per_patch: float = 0.0, pack_multiple: int = 1) -> int:
-    """The `max_tokens_per_rank` at which a sample just fits a group of `degree` ranks."""
-    return rank_load([size], degree, tokens_per_patch=tokens_per_patch, pack_multiple=pack_multiple)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megatron_dhp.errors import DHPError
-from megatron_dhp.planner.memory import load_of, patch_charges, round_up
+from megatron_dhp.planner.load import load_of, patch_charges, round_up
 from megatron_dhp.planner.plan import Group, Plan
 from megatron_dhp.planner.problem import Problem
 from megatron_dhp.planner.sizes import SampleSize, SizeTable

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 from typing_extensions import Self
 
-from megatron_dhp.config.values import Count, Whole, brief, convert
+from megatron_dhp.config.values import Count, Switch, Whole, brief, convert, field_kinds
 from megatron_dhp.errors import DHPError
 
 
@@ -20,6 +20,8 @@ class Group:
     ranks: tuple[Whole, ...]
     samples: tuple[Whole, ...]  # places in the step's global batch, in the order of the pack
     a2a: Count = 1
+    recompute: Whole = 0  # layers of the whole model; a chunk of n layers recomputes its first ceil(n x that share)
+    one_exchange: Switch = False  # the ring's members swap all their keys at once, not step by step
 
     def __post_init__(self) -> None:
         # A step builds thousands of groups, so they skip the converter.
@@ -27,6 +29,10 @@ class Group:
         object.__setattr__(self, "samples", _indices("samples", self.samples))
         if type(self.a2a) is not int or self.a2a < 1 or len(self.ranks) % self.a2a:
             raise DHPError(f"a group of {len(self.ranks)} ranks has the a2a size {self.a2a!r}; use a divisor")
+        if type(self.recompute) is not int or self.recompute < 0:
+            raise DHPError(f"a group's recompute is {self.recompute!r}; give a number of layers, from 0 up")
+        if type(self.one_exchange) is not bool:
+            raise DHPError(f"a group's one_exchange is {self.one_exchange!r}; give true or false")
 
     @property
     def degree(self) -> int:
@@ -37,13 +43,18 @@ class Group:
         return len(self.ranks) // self.a2a
 
     def to_json(self) -> dict[str, object]:
-        return {"ranks": list(self.ranks), "a2a": self.a2a, "samples": list(self.samples)}
+        document: dict[str, object] = {"ranks": list(self.ranks), "a2a": self.a2a, "samples": list(self.samples)}
+        if self.recompute:
+            document["recompute"] = self.recompute
+        if self.one_exchange:
+            document["one_exchange"] = True
+        return document
 
     @classmethod
     def from_json(cls, document: object) -> Self:
         """Reads `to_json`'s form. Other keys are ignored: a run's log adds its own."""
         fields = convert(dict[str, object], document, "a group")
-        return convert(cls, {key: fields[key] for key in ("ranks", "samples", "a2a") if key in fields}, "a group")
+        return convert(cls, {key: fields[key] for key in field_kinds(cls) if key in fields}, "a group")
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +79,10 @@ class Plan:
     def group_of(self, rank: int, micro_batch: int) -> Group | None:
         """The rank's group in this micro-batch; None where it is idle."""
         return next((group for group in self.micro_batches[micro_batch] if rank in group.ranks), None)
+
+    def recompute_in(self, micro_batch: int) -> int:
+        """The most layers that a group of this micro-batch recomputes. Under `lock_step` idle ranks do the same."""
+        return max(group.recompute for group in self.micro_batches[micro_batch])
 
     def digest(self) -> str:
         """A short hash, by which ranks compare their plans."""

@@ -10,11 +10,11 @@ from typing import Annotated
 import numpy as np
 from typing_extensions import Self
 
-from megatron_dhp.config.values import Between, Count, Switch, Whole, check_fields, convert
+from megatron_dhp.config.values import LARGEST_COUNT, Between, Count, Switch, Whole, check_fields, convert
 from megatron_dhp.errors import DHPError
 from megatron_dhp.planner.cost import CostModel
-from megatron_dhp.planner.memory import rank_load, sample_loads
-from megatron_dhp.planner.sizes import SizeTable
+from megatron_dhp.planner.load import rank_load, sample_loads
+from megatron_dhp.planner.sizes import SampleSize, SizeTable
 
 FORMAT_VERSION = 1
 # The limits lie well above any cluster, and keep the planner's own time and memory in bounds.
@@ -25,6 +25,7 @@ MOST_PASSES = 2**26  # in a step: micro-batches x model chunks x ranks
 
 _Ranks = Annotated[int, Between(1, MOST_RANKS)]
 _Small = Annotated[int, Between(1, 1024)]
+_Layers = Annotated[int, Between(0, 2**16)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +33,7 @@ class Problem:
     """A pool of ranks, the rules that its groups must keep, and what their work costs."""
 
     ranks: _Ranks  # the DP x CP pool of one pipeline stage
-    max_tokens_per_rank: Count  # in one micro-batch, with padding and the charge for patches
+    max_tokens_per_rank: Count  # in one micro-batch, with padding and the charge for patches; nothing recomputed
     kv_heads: _Small  # of one TP rank
     cost: CostModel
     node_of: tuple[Whole, ...] = ()  # the node of each rank; left out, they share one
@@ -45,6 +46,9 @@ class Problem:
     max_a2a: Count | None = None
     fixed_a2a: Count | None = None  # the a2a size of every group of more than one rank
     static_degree: Count | None = None  # for the static solver; None takes the best that fits
+    layers: _Layers = 0  # of the language model; 0: unknown, or the sum of stage_layers
+    stage_layers: tuple[_Layers, ...] = ()  # of each pipeline stage; left out, all work is spread evenly
+    may_recompute: Switch = True  # a group may run layers twice, to hold more rows
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -71,6 +75,18 @@ class Problem:
                 f"set it to pipeline_stages ({self.pipeline_stages}) or more"
             )
         self._check_shapes()
+        self._check_layers()
+
+    def _check_layers(self) -> None:
+        if not (split := list(self.stage_layers)):
+            return
+        if len(split) != self.pipeline_stages:
+            raise DHPError(
+                f"stage_layers has {len(split)} entries; give one for each of the {self.pipeline_stages} stages"
+            )
+        object.__setattr__(self, "layers", self.layers or sum(split))
+        if not self.layers or sum(split) != self.layers:
+            raise DHPError(f"stage_layers is {split}; give counts that add up to the model's layers ({self.layers})")
 
     def _check_shapes(self) -> None:
         if (a2a := self.fixed_a2a) is not None:
@@ -116,21 +132,67 @@ class Problem:
         """Every (a2a, ring) that a plan may use, by rising degree."""
         return [(a2a, degree // a2a) for degree in self.degrees() for a2a in self.a2a_sizes(degree)]
 
-    def load(self, pack: Iterable[Sequence[int]], degree: int) -> int:
+    @property
+    def most_recompute(self) -> int:
+        """The most layers that a group may recompute: none unless it is allowed and saves memory."""
+        return self.layers if self.may_recompute and self.cost.recomputed_memory_share < 1 else 0
+
+    def may_exchange(self, ring: int) -> bool:
+        """Whether a ring of this size may run as one exchange. A ring of two is one already."""
+        return ring > 2 and self.cost.exchange_tokens_per_key is not None
+
+    def tokens_per_row(self, degree: int, a2a: int = 1, recompute: int = 0, one_exchange: bool = False) -> float:
+        """What each of a rank's rows takes of its budget: less under recompute, more with the ring's keys gathered."""
+        kept = 1 - recompute / self.layers * (1 - self.cost.recomputed_share(a2a)) if recompute else 1.0
+        return kept + degree // a2a * (self.cost.exchange_tokens_per_key or 0.0) if one_exchange else kept
+
+    def least_tokens_per_row(self, degree: int) -> float:
+        """`tokens_per_row` under the most recompute, in the leanest shape that a group of `degree` ranks may have."""
+        return self.tokens_per_row(degree, 1 if degree == 1 else self.fixed_a2a or 1, self.most_recompute)
+
+    def load(
+        self, pack: Iterable[Sequence[int]], degree: int, a2a: int = 1, recompute: int = 0, one_exchange: bool = False
+    ) -> int:
         """What a pack of sample sizes takes of each rank's budget, in a group of `degree` ranks."""
-        return rank_load(pack, degree, tokens_per_patch=self.cost.tokens_per_patch, pack_multiple=self.pack_multiple)
+        return self._load(pack, degree, self.tokens_per_row(degree, a2a, recompute, one_exchange))
+
+    def least_load(self, pack: Iterable[Sequence[int]], degree: int) -> int:
+        """The `load` under the most recompute."""
+        return self._load(pack, degree, self.least_tokens_per_row(degree))
+
+    def _load(self, pack: Iterable[Sequence[int]], degree: int, per_row: float) -> int:
+        charge, multiple = self.cost.tokens_per_patch, self.pack_multiple
+        return rank_load(pack, degree, tokens_per_patch=charge, pack_multiple=multiple, tokens_per_row=per_row)
 
     def loads_alone(self, sizes: SizeTable, degree: int) -> np.ndarray:
-        """The `load` of each sample, alone in its pack."""
-        charge = self.cost.tokens_per_patch
-        return sample_loads(sizes, degree, tokens_per_patch=charge, pack_multiple=self.pack_multiple)
+        """The `load` of each sample, alone in its pack, with nothing recomputed."""
+        return self._loads(sizes, degree, 1.0)
+
+    def least_loads_alone(self, sizes: SizeTable, degree: int) -> np.ndarray:
+        """The `least_load` of each sample, alone in its pack."""
+        return self._loads(sizes, degree, self.least_tokens_per_row(degree))
+
+    def _loads(self, sizes: SizeTable, degree: int, per_row: float) -> np.ndarray:
+        charge, multiple = self.cost.tokens_per_patch, self.pack_multiple
+        return sample_loads(sizes, degree, tokens_per_patch=charge, pack_multiple=multiple, tokens_per_row=per_row)
+
+    def least_recompute(
+        self, pack: Sequence[Sequence[int]], degree: int, a2a: int = 1, one_exchange: bool = False
+    ) -> int | None:
+        """The fewest recomputed layers with which a pack fits such a group; None if no count does."""
+
+        def fits(recompute: int) -> bool:
+            return self.load(pack, degree, a2a, recompute, one_exchange) <= self.max_tokens_per_rank
+
+        least = 0 if fits(0) else bisect_left(range(self.most_recompute + 1), True, lo=1, key=fits)
+        return least if least <= self.most_recompute else None
 
     def min_degree(self, size: Sequence[int]) -> int | None:
-        """The smallest group that holds the sample; None if the pool does not."""
-        if self.load([size], 1) <= self.max_tokens_per_rank:
+        """The smallest group that holds the sample, under the most recompute; None if the pool does not."""
+        if self.least_load([size], 1) <= self.max_tokens_per_rank:
             return 1
-        wider = self._degrees_above_one()
-        place = bisect_left(wider, True, key=lambda degree: self.load([size], degree) <= self.max_tokens_per_rank)
+        wider, budget = self._degrees_above_one(), self.max_tokens_per_rank
+        place = bisect_left(wider, True, key=lambda degree: self.least_load([size], degree) <= budget)
         return wider[place] if place < len(wider) else None
 
     def fits(self, size: Sequence[int]) -> bool:
@@ -138,16 +200,17 @@ class Problem:
 
     def holds(self, sizes: SizeTable) -> np.ndarray:
         """Whether each sample `fits`. Among groups of several ranks the widest has the least load."""
-        loads = np.minimum(self.loads_alone(sizes, 1), self.loads_alone(sizes, self.degrees()[-1]))
+        loads = np.minimum(self.least_loads_alone(sizes, 1), self.least_loads_alone(sizes, self.degrees()[-1]))
         return loads <= self.max_tokens_per_rank
 
     def longest_sample(self) -> int:
         """The tokens of the longest sample without patches that the pool holds."""
-        rows = self.max_tokens_per_rank // self.pack_multiple * self.pack_multiple
-        return max(rows, rows // 2 * 2 * self.degrees()[-1])
+        lengths = range(1, LARGEST_COUNT + 1)
+        return bisect_left(lengths, True, key=lambda tokens: not self.fits(SampleSize(tokens)))
 
     def to_json(self) -> dict[str, object]:
-        return {"version": FORMAT_VERSION, **dataclasses.asdict(self), "node_of": list(self.node_of)}
+        lists = {"node_of": list(self.node_of), "stage_layers": list(self.stage_layers)}
+        return {"version": FORMAT_VERSION, **dataclasses.asdict(self), **lists}
 
     @classmethod
     def from_json(cls, document: object) -> Self:

@@ -7,7 +7,7 @@ from itertools import islice
 import numpy as np
 
 from megatron_dhp.errors import DHPError
-from megatron_dhp.planner.memory import patch_charges, round_up
+from megatron_dhp.planner.load import patch_charges, round_up
 from megatron_dhp.planner.native import solve_default, solve_static
 from megatron_dhp.planner.paper import solve_paper
 from megatron_dhp.planner.plan import Plan
@@ -47,17 +47,18 @@ def check_fit(
     """Raises for the longest sample that the solver cannot place. Quick enough for a whole data set."""
     table = SizeTable.checked(sizes)
     fixed = problem.static_degree if solver == "static" else None
-    degree = fixed or problem.degrees()[-1]
-    fitting = problem.loads_alone(table, fixed) <= problem.max_tokens_per_rank if fixed else problem.holds(table)
+    degree, budget = fixed or problem.degrees()[-1], problem.max_tokens_per_rank
+    fitting = problem.least_loads_alone(table, fixed) <= budget if fixed else problem.holds(table)
     if fitting.all():
         return
     sample = int(np.where(fitting, 0, table.tokens + patch_charges(table, problem.cost.tokens_per_patch)).argmax())
     size = table[sample]
     charged = f" and {size.patches} patches" if size.patches and problem.cost.tokens_per_patch else ""
+    recomputed = ", with every layer recomputed" if problem.most_recompute else ""
     raise DHPError(
         f"{f'sample {sample}' if names is None else names[sample]} has {size.tokens} tokens{charged}: too long for "
-        f"{'the static degree' if fixed else 'the pool'} of {degree} ranks at {problem.max_tokens_per_rank} tokens "
-        f"a rank. Raise {budget_name} to {problem.load([size], degree)}, use more ranks, or shorten the sample"
+        f"{'the static degree' if fixed else 'the pool'} of {degree} ranks at {budget} tokens a rank{recomputed}. "
+        f"Raise {budget_name} to {problem.least_load([size], degree)}, use more ranks, or shorten the sample"
     )
 
 
@@ -70,7 +71,7 @@ def check_step(problem: Problem, sizes: SizeTable) -> None:
             f"a step of {len(sizes):,} samples through {problem.chunks} model chunks is over the limit of "
             f"{_MOST_SAMPLE_CHUNKS:,} for their product; use smaller steps or fewer chunks"
         )
-    memory = problem.loads_alone(sizes, 1).sum(dtype=float)
+    memory = problem.least_loads_alone(sizes, 1).sum(dtype=float)
     _check_passes(problem, min(len(sizes), math.ceil(memory / problem.max_tokens_per_rank / problem.ranks)))
 
 
@@ -98,6 +99,18 @@ def check_plan(problem: Problem, sizes: Sizes, plan: Plan) -> None:
     for group in groups:
         if max(group.ranks) >= problem.ranks:
             raise DHPError(f"the plan uses rank {max(group.ranks)}, outside the pool of {problem.ranks}")
-        load = problem.load(islice(rows, len(group.samples)), group.degree)
+        if group.recompute > problem.most_recompute:
+            raise DHPError(f"the plan recomputes more than the {problem.most_recompute} layers that it may: {group}")
+        if group.one_exchange and not problem.may_exchange(group.ring):
+            raise DHPError(
+                f"the plan has one exchange, which needs a ring of 3 or more and exchange_tokens_per_key: {group}"
+            )
+        pack = islice(rows, len(group.samples))
+        load = problem.load(pack, group.degree, group.a2a, group.recompute, group.one_exchange)
         if load > problem.max_tokens_per_rank:
             raise DHPError(f"the plan puts {load} tokens on a rank, over {problem.max_tokens_per_rank}: {group}")
+    for number, batch in enumerate(plan.micro_batches if problem.lock_step else ()):
+        if len(counts := {group.recompute for group in batch}) > 1:
+            raise DHPError(
+                f"the groups of micro-batch {number} recompute {sorted(counts)} layers; lock_step needs one count"
+            )

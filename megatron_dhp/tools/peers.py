@@ -14,7 +14,7 @@ import numpy as np
 
 from megatron_dhp.errors import DHPError
 from megatron_dhp.planner import Group, Plan, Problem, bound_seconds, check_fit, check_plan, solve, step_seconds
-from megatron_dhp.planner.memory import patch_charges
+from megatron_dhp.planner.load import patch_charges
 from megatron_dhp.planner.paper import Split, solve_paper
 from megatron_dhp.planner.sizes import SizeTable
 from megatron_dhp.planner.timing import idle_share, overhead_share

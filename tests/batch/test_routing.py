@@ -6,7 +6,7 @@ import numpy as np
 
 from megatron_dhp.batch.routing import route_frames
 from megatron_dhp.batch.sample import Frame, Sample
-from megatron_dhp.planner.memory import rank_load, sample_loads
+from megatron_dhp.planner.load import rank_load, sample_loads
 from megatron_dhp.runtime.layout import PackLayout
 
 

@@ -114,7 +114,9 @@ def test_static_degree_is_kept_or_refused():
 
 
 def test_costs_of_zero_still_give_plans():
-    free = dataclasses.replace(COST, **{name: 0 for name in COST.to_json() if not name.startswith("bytes_per")})
+    free = dataclasses.replace(
+        COST, **{name: 0 for name in COST.to_json() if "seconds_per" in name or "bytes_per_token" in name}
+    )
     for solver, stages in itertools.product(SOLVERS, (1, 2)):
         problem, sizes = problem_of(5, budget=100, cost=free, pipeline_stages=stages), long_tail(20, 500, median=50)
         assert step_seconds(problem, sizes, solve(problem, sizes, solver)) == 0

@@ -21,7 +21,7 @@ from megatron_dhp.engine.communicators import Communicators
 from megatron_dhp.engine.model import ForwardStep, HostModel
 from megatron_dhp.engine.step import Schedule, run_micro_batches
 from megatron_dhp.planner import Group, Plan, Problem, SampleSize, SizeTable, group_seconds, step_seconds
-from megatron_dhp.planner.memory import round_up
+from megatron_dhp.planner.load import round_up
 from megatron_dhp.runtime.device import synchronize
 from megatron_dhp.runtime.kernels import BlockKernel
 

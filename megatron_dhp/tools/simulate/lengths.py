@@ -16,7 +16,7 @@ from megatron_dhp.errors import DHPError
 from megatron_dhp.files import decode, load_json
 from megatron_dhp.outputs import is_stream
 from megatron_dhp.planner import Problem, SizeTable
-from megatron_dhp.planner.memory import patch_charges
+from megatron_dhp.planner.load import patch_charges
 from megatron_dhp.planner.models import Model
 from megatron_dhp.tools.simulate.media import SAMPLING_SETTINGS, size_media
 from megatron_dhp.tools.simulate.table import Table, read_table

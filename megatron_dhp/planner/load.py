@@ -1,0 +1,68 @@
+"""What a pack takes of a rank's token budget.
+
+load = a rank's rows * what a row keeps + tokens_per_patch * patches / degree
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from megatron_dhp.planner.sizes import SampleSize, SizeTable
+
+_Count = TypeVar("_Count", int, np.ndarray)
+
+
+def round_up(value: _Count, multiple: int | _Count) -> _Count:
+    return -(-value // multiple) * multiple
+
+
+def padded_tokens(tokens: _Count, degree: int) -> _Count:
+    """A sample's length in a group, whose ranks hold two equal chunks each so that causal attention is balanced."""
+    return tokens if degree == 1 else round_up(tokens, 2 * degree)
+
+
+def patch_charges(sizes: SizeTable, tokens_per_patch: float) -> np.ndarray:
+    """The memory of each sample's patches, in whole tokens."""
+    return np.ceil(tokens_per_patch * sizes.patches).astype(np.int64)
+
+
+def load_of(rows: _Count, charge: int | _Count, degree: int | _Count) -> _Count:
+    """What a rank's rows take of its budget, with its share of the whole pack's charge for patches."""
+    return rows + -(-charge // degree)
+
+
+def rank_load(
+    pack: Iterable[Sequence[int]],
+    degree: int,
+    *,
+    tokens_per_patch: float = 0.0,
+    pack_multiple: int = 1,
+    tokens_per_row: float = 1.0,
+) -> int:
+    """What a pack takes of a rank's budget. `tokens_per_row` is `Problem.tokens_per_row`."""
+    rows = charge = 0
+    for size in map(SampleSize.of, pack):
+        rows += padded_tokens(size.tokens, degree) // degree
+        charge += math.ceil(tokens_per_patch * size.patches)
+    return load_of(math.ceil(round_up(rows, pack_multiple) * tokens_per_row), charge, degree)
+
+
+def sample_loads(
+    sizes: SizeTable | np.ndarray,
+    degree: int,
+    *,
+    tokens_per_patch: float,
+    pack_multiple: int,
+    tokens_per_row: float = 1.0,
+) -> np.ndarray:
+    """`rank_load` of each sample, alone in its pack."""
+    table = SizeTable(np.asarray(sizes))
+    rows = round_up(padded_tokens(table.tokens, degree) // degree, pack_multiple)
+    return load_of(np.ceil(rows * tokens_per_row).astype(np.int64), patch_charges(table, tokens_per_patch), degree)
+
+
+def smallest_budget(size: Sequence[int], degree: int, *, tokens_per_patch: float = 0.0, pack_multiple: int = 1) -> int:
+    """The `max_tokens_per_rank` at which a sample just fits a group of `degree` ranks, with nothing recomputed."""
+    return rank_load([size], degree, tokens_per_patch=tokens_per_patch, pack_multiple=pack_multiple)
