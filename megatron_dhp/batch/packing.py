@@ -67,6 +67,8 @@ class MicroBatch:
     pixels: tuple[Pixels, ...] = ()  # of the frames that this rank encodes, in the route's order
     frames: tuple[Frame, ...] = ()  # those frames
     uses_all_parameters: bool = False  # overlapped collectives wait for each, so a tower must run even without frames
+    recompute: int = 0  # layers of the whole model
+    one_exchange: bool = False
 
     def without_loss_on(self, samples: Collection[int]) -> "MicroBatch":
         mask = self.columns["loss_mask"].copy()
@@ -93,6 +95,8 @@ def build_micro_batch(
         sample_of_row,
         tuple(group.samples),
         uses_all_parameters=problem.sync_ends,
+        recompute=group.recompute,
+        one_exchange=group.one_exchange,
     )
     if not position.first_stage:
         return batch
@@ -104,11 +108,15 @@ def build_micro_batch(
     return replace(batch, route=route, pixels=pixels, frames=frames)
 
 
-def filler(position: RankPosition, problem: Problem, types: Mapping[str, ColumnType] = TEXT_COLUMNS) -> MicroBatch:
+def filler(
+    position: RankPosition, problem: Problem, types: Mapping[str, ColumnType] = TEXT_COLUMNS, recompute: int = 0
+) -> MicroBatch:
     """What an idle rank runs where it must keep in step with the others: a few rows of padding, with no loss."""
     layout = PackLayout([_FILLER_TOKENS], 1, 0, problem.pack_multiple)
     columns, no_sample = _blank(types, layout.rows), np.full(layout.rows, -1)
-    return MicroBatch((position.pool_rank,), 1, layout, columns, no_sample, uses_all_parameters=problem.sync_ends)
+    return MicroBatch(
+        (position.pool_rank,), 1, layout, columns, no_sample, uses_all_parameters=problem.sync_ends, recompute=recompute
+    )
 
 
 def share_of(sample: Sample, group: Group, pool_rank: int) -> SampleShare:

@@ -75,12 +75,16 @@ class StepPlanner:
         """`step` with its micro-batches. `share` gives this rank's part of a sample; fillers get columns of `types`."""
         position, problem = self.position, self.problem
         batches = tuple(
-            filler(position, problem, types)
+            filler(position, problem, types, self._recompute_in_step(step.plan, number))
             if group is None
             else build_micro_batch(group, position, problem, [share(n, group) for n in group.samples], load_pixels)
-            for group in self._own_groups(step.plan)
+            for number, group in enumerate(self._own_groups(step.plan))
         )
         return replace(step, micro_batches=batches)
+
+    def _recompute_in_step(self, plan: Plan, number: int) -> int:
+        """A second pass through experts holds collectives, which an idle rank must join."""
+        return plan.recompute_in(number) if self.problem.lock_step and number < len(plan.micro_batches) else 0
 
     def _own_groups(self, plan: Plan) -> list[Group | None]:
         """This rank's group in each micro-batch that it runs, or None where it runs a filler."""

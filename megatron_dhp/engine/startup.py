@@ -14,6 +14,7 @@ from megatron_dhp.engine.console import describe_problem, say
 from megatron_dhp.engine.memory import least_memory
 from megatron_dhp.engine.model import HostModel, language_model_of
 from megatron_dhp.engine.probe import attention_modules, probe_attention
+from megatron_dhp.engine.savings import prepare_savings
 from megatron_dhp.engine.step import Engine
 from megatron_dhp.engine.step_log import StepLog, check_step_log
 from megatron_dhp.errors import DHPError
@@ -49,6 +50,7 @@ def start_engine(
     pool, patches = communicators.pool, Patches("Megatron")
     communicators.together(lambda: check_step_log(config.step_log))
     kernel, modules = communicators.together(lambda: _prepare_model(config, communicators, model, patches))
+    config, model, saved = prepare_savings(config, communicators, model, patches)
     problem, notes = _pose_problem(config, communicators, model, data, kernel)
     if config.calibrate_only:
         _end_job(communicators, notes)
@@ -64,6 +66,7 @@ def start_engine(
     say(
         *describe_problem(problem, pool.global_ranks, config.solver),
         *notes,
+        *saved,
         *(
             ["experts: the balance loss is taken over each sequence, whose documents stay in one group"]
             if whole

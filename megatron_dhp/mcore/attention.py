@@ -15,7 +15,7 @@ from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor, nn
 
 from megatron_dhp.errors import DHPError
-from megatron_dhp.runtime.attention import AttentionPack, packed_attention
+from megatron_dhp.runtime.attention import AttentionPack, KeptAttention, packed_attention
 from megatron_dhp.runtime.device import upload
 from megatron_dhp.runtime.groups import GroupView
 from megatron_dhp.runtime.kernels import BlockKernel
@@ -43,9 +43,11 @@ class PlannedPack(PackedSeqParams):
     angles: Tensor | None = None  # [rows, 1, 1, head_dim], from a model that makes its own rotary angles
     padding: Tensor | None = None  # bool [rows]
     sequences: PackSequences | None = None
+    recompute: int = 0  # layers of the whole model
+    kept: KeptAttention | None = None  # in the copy that a recomputed layer gets
 
 
-def planned_pack(layout: PackLayout, group: GroupView, kernel: BlockKernel) -> PlannedPack:
+def planned_pack(layout: PackLayout, group: GroupView, kernel: BlockKernel, one_exchange: bool = False) -> PlannedPack:
     bounds = np.pad(np.cumsum([layout.lengths, layout.padded_lengths], axis=1), ((0, 0), (1, 0)))
     source = layout.source()
     first_token = bounds[0][np.searchsorted(bounds[0], source, side="right") - 1]
@@ -61,7 +63,7 @@ def planned_pack(layout: PackLayout, group: GroupView, kernel: BlockKernel) -> P
         max_seqlen_kv=longest,
         local_cp_size=group.size(),
         cp_group=group,
-        pack=AttentionPack(layout, group),
+        pack=AttentionPack(layout, group, one_exchange),
         kernel=kernel,
         positions=upload(np.where(source < 0, 0, source - first_token), group.device),
     )
@@ -105,7 +107,7 @@ class DHPAttention(nn.Module):
         if attn_mask_type is not None and "causal" not in attn_mask_type.name:
             raise DHPError(f"layer {self.layer_number} asks for the mask {attn_mask_type.name}; DHP is causal only.")
         q, k, v = (tensor.flatten(0, -3) for tensor in (query, key, value))
-        out = packed_attention(q, k, v, params.pack, scale=self.softmax_scale, kernel=params.kernel)
+        out = packed_attention(q, k, v, params.pack, scale=self.softmax_scale, kernel=params.kernel, kept=params.kept)
         return out.reshape(*query.shape[:-2], -1)
 
 

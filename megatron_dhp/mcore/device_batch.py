@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
+import torch
 from megatron.core import parallel_state
 from torch import Tensor
 
@@ -29,13 +31,15 @@ class DeviceBatch:
         columns = {**batch.columns, "padding_mask": batch.sample_of_row < 0}
         tensors = {name: upload(column.reshape(-1, batch.layout.rows), pool.device) for name, column in columns.items()}
         self.group = pool.view(batch.ranks, batch.a2a)
-        self.pack = planned_pack(batch.layout, self.group, kernel)
-        self.pack.padding = tensors["padding_mask"][0]
+        self.pack = planned_pack(batch.layout, self.group, kernel, batch.one_exchange)
+        self.pack.padding, self.pack.recompute = tensors["padding_mask"][0], batch.recompute
         of_row, tokens = sequences.in_pack(batch.samples, batch.sample_of_row)
         self.pack.sequences = PackSequences(upload(of_row, pool.device), upload(tokens, pool.device), len(sequences))
         self.sample_of_row = batch.sample_of_row
         self.route, self.pixels, self.frames = batch.route, batch.pixels, batch.frames
         self.rows, self.uses_all_parameters = batch.layout.rows, batch.uses_all_parameters
+        mask = tensors["loss_mask"]
+        self._supervised, self._mask, self._mask_version = np.flatnonzero(columns["loss_mask"]), mask, mask._version
         self.by_key: dict[str, Any] = dict(
             tensors, packed_seq_params=self.pack, route=self.route, pixels=self.pixels, frames=self.frames
         )
@@ -55,6 +59,24 @@ class DeviceBatch:
     @property
     def position_ids(self) -> Tensor:
         return self.by_key["position_ids"]
+
+    def supervised_rows(self, also: Tensor | None = None) -> tuple[np.ndarray, Tensor]:
+        """The rows whose loss may count, and their mask [1, rows]. `also` is a mask that the script gave the model.
+
+        The device is read only where the script has changed the mask or made another.
+        """
+        masks = [
+            mask for mask in (also, self.by_key.get("loss_mask")) if mask is not None and mask.numel() == self.rows
+        ]
+        if (
+            all(mask.data_ptr() == self._mask.data_ptr() for mask in masks)
+            and self._mask._version == self._mask_version
+        ):
+            return self._supervised, self._mask
+        merged, *others = (mask.detach().reshape(1, -1).float() for mask in masks or [self._mask])
+        for mask in others:
+            merged = torch.where(merged != 0, merged, mask)
+        return np.flatnonzero(merged.cpu().numpy()), merged
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

@@ -14,6 +14,7 @@ from megatron_dhp.errors import DHPError
 
 Call: TypeAlias = tuple[tuple[Any, ...], dict[str, Any]]  # the arguments that a module's pre-hook hands on
 _ABSENT = object()
+_KNOWN_PACKAGES = ("megatron", "megatron_dhp", "mindspeed", "torch", "torch_npu", "transformer_engine", "apex")
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,16 @@ def _find(hook: Hook) -> tuple[Any, str] | None:
     except (ImportError, AttributeError):
         return None
     return (owner, name) if hasattr(owner, name) else None
+
+
+def is_megatrons(function: object) -> bool:
+    """Whether a function was written by Megatron, by what it is built on or by us, and not by a user's script."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    # Not `__module__`, which a wrapper copies from what it wraps.
+    package = getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
+    wrapped = getattr(function, "__wrapped__", None)
+    return package in _KNOWN_PACKAGES and (wrapped is None or is_megatrons(wrapped))
 
 
 def is_hooked(function: object, hook: Hook) -> bool:

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from megatron_dhp.batch.packing import Pixels
 from megatron_dhp.batch.routing import FrameRoute
 from megatron_dhp.mcore.attention import PlannedPack
-from megatron_dhp.mcore.device_batch import running_batch
 from megatron_dhp.mcore.features import place_features
 from megatron_dhp.models.decoder import block_spec
 from megatron_dhp.models.description import ModelDescription
@@ -116,13 +115,9 @@ class VisionLanguageModel(GPTModel):
 
     def compute_language_model_loss(self, labels: Tensor, logits: Tensor, **options: object) -> Tensor:
         """Each row's loss. The rows that pad the vocabulary for TP are no words, and take no probability."""
-        if (batch := running_batch()) is not None:
-            # An infinite logit would make a masked row's gradient NaN. Autograd need not know: that gradient is zero.
-            logits.data.masked_fill_((batch.loss_mask == 0).T[..., None], 0)
         words = self.description.text.vocab_size - self.pg_collection.tp.rank() * logits.shape[-1]
-        if words < logits.shape[-1]:
-            padding = torch.arange(logits.shape[-1], device=logits.device) >= words
-            logits = logits.masked_fill(padding, torch.finfo(logits.dtype).min / 2)
+        # In place, to need no copy. Autograd need not know: a logit without probability has no gradient.
+        logits.data[..., max(words, 0) :] = torch.finfo(logits.dtype).min / 2
         return super().compute_language_model_loss(labels, logits, **options)
 
     def _embed(

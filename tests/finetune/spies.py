@@ -198,20 +198,20 @@ def break_file_after_indexing(path):
 
 
 def infinite_losses(length):
-    """Every masked row's logits and loss are infinite. So are the losses of the samples of this many tokens."""
+    """The decoder's output is infinite on every masked row, and in the samples of this many tokens."""
+    from megatron.core.transformer.transformer_block import TransformerBlock
+
     from megatron_dhp.mcore.device_batch import require_batch
-    from megatron_dhp.models.vlm import VisionLanguageModel
 
-    compute = VisionLanguageModel.compute_language_model_loss
+    forward = TransformerBlock.forward
 
-    def spoil(model, labels, logits, **options):
+    def spoil(*args, **kwargs):
         batch = require_batch()
         sequences = batch.pack.sequences
         spoilt = (batch.loss_mask == 0) | (sequences.tokens[sequences.of_row] == length)
-        logits = logits + torch.where(batch.loss_mask.T[..., None] == 0, torch.inf, 0)
-        return compute(model, labels, logits, **options) + torch.where(spoilt, torch.inf, 0)
+        return forward(*args, **kwargs) + torch.where(spoilt.T[..., None], torch.inf, 0)
 
-    VisionLanguageModel.compute_language_model_loss = spoil
+    TransformerBlock.forward = spoil
 
 
 def no_group_may_exist():
