@@ -11,9 +11,6 @@ model:
   attention_dropout: 0.0
   tensor_model_parallel_size: 1
   sequence_parallel: false
-  recompute_granularity: full
-  recompute_method: uniform
-  recompute_num_layers: 1
   calculate_per_token_loss: true
 
 train:

@@ -101,9 +101,10 @@ def _parser() -> argparse.ArgumentParser:
         "micro-batch-size",
     ):
         megatron.add_argument(f"--{name}", type=int, metavar="N")
-    for name in ("group-query-attention", "sft", "use-varlen-dataset", "no-save-optim"):
+    for name in ("group-query-attention", "sft", "use-varlen-dataset", "no-save-optim", "recompute-activations"):
         megatron.add_argument(f"--{name}", action="store_true")
     megatron.add_argument("--moe-aux-loss-coeff", nargs="+", type=float, metavar="WEIGHT")
+    megatron.add_argument("--recompute-granularity", metavar="KIND")
     megatron.add_argument("--save", metavar="DIR")
     megatron.add_argument("--cp-comm-type", nargs="+", metavar="TYPE")
     megatron.add_argument("--hierarchical-context-parallel-sizes", nargs="+", type=int, metavar="N")

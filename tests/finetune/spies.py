@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from tests import recomputing
+
 
 def _gather_gradient_shards(chunk):
     """The distributed optimizer leaves a rank with its own part of each bucket's sum."""
@@ -85,7 +87,8 @@ def scripted_plans(plans, decode_log):
     def solve(problem, sizes, solver, names):
         current["step"], plan = next(script)
         order = (-sizes.tokens).argsort(kind="stable")
-        return Plan([[Group(ranks, order[list(samples)], *a2a) for ranks, samples, *a2a in batch] for batch in plan])
+        plan = Plan([[Group(ranks, order[list(samples)], *a2a) for ranks, samples, *a2a in batch] for batch in plan])
+        return recomputing.varied(plan, problem) if problem.most_recompute else plan
 
     def note_decoded(self, index, frames):
         with open(decode_log, "a") as log:
@@ -104,7 +107,7 @@ def scripted_plans(plans, decode_log):
     def note_format(attention, *args, packed_seq_params, **kwargs):
         seen["formats"].add(packed_seq_params.qkv_format)
 
-    seen = {"inside": [], "outside": set(), "formats": set()}
+    seen = {"inside": [], "outside": set(), "formats": set(), "second passes": recomputing.second_passes()}
     _around(Attention, "forward", note_format)
     steps.solve = solve
     _around(corpus.Corpus, "decode", note_decoded)

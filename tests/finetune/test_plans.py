@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from tests.finetune import spies
-from tests.finetune.jobs import OVERLAP, PP2, RECOMPUTE, TP2, assert_same_training, flags_for, train
+from tests.finetune.jobs import OVERLAP, PP2, TP2, assert_same_training, flags_for, train
 from tests.finetune.reference import corpus_of
 
 # The samples, longest first: a clip with a short answer, a text with a long one, an image, and three short texts.
@@ -55,9 +55,9 @@ def awkward(manifest):
     ("count", "extra", "plans", "frozen"),
     [
         (4, ["--context-parallel-size", 2], ON_THREE_RANKS + ON_FOUR_RANKS, ()),
-        (4, [*OVERLAP, *RECOMPUTE], ON_THREE_RANKS + ON_FOUR_RANKS, ()),
+        (4, [*OVERLAP, "--recompute-encoder"], ON_THREE_RANKS + ON_FOUR_RANKS, ()),
         (4, ["--freeze-encoder", "--freeze-projector", "--overlap-grad-reduce"], ON_FOUR_RANKS, ("visual",)),
-        (6, [*PP2, *RECOMPUTE], ON_THREE_RANKS, ()),
+        (6, PP2, ON_THREE_RANKS, ()),
         (6, [*TP2, "--sequence-parallel"], ON_THREE_RANKS, ()),
     ],
     ids=["static-cp2", "overlap-recompute", "frozen-tower", "pp2", "tp2"],
@@ -77,6 +77,7 @@ def test_any_plan_gives_the_same_training(count, extra, plans, frozen, awkward, 
     assert all(decoded[f"{step} {frame}"] == 1 for step in range(1, len(plans)) for frame in frames)
     assert all(all(seen["inside"]) and len(seen["outside"]) == 1 for seen in run.values)
     assert all(seen["formats"] == {"thd"} for seen in run.values)
+    assert all(seen["second passes"] for seen in run.values)
 
 
 def test_fewer_samples_than_ranks(checkpoint, oracle, tmp_path):

@@ -21,7 +21,8 @@ from megatron_dhp.recipes.keys import known_keys, unknown_key
 
 _CHECKPOINT = "model.hf_model_id"
 _DIMENSIONS = ("model.num_layers", "model.num_attention_heads", "model.num_query_groups")
-_NO_BEARING_ON_RESULTS = ("vlm.recompute_encoder", "vlm.index_cache", "vlm.index_workers")
+_RECOMPUTE_ENCODER = "vlm.recompute_encoder"
+_NO_BEARING_ON_RESULTS = (_RECOMPUTE_ENCODER, "vlm.index_cache", "vlm.index_workers")
 _KEPT_EQUAL = {  # Bridge holds each in two sections; setting the first sets both
     "seq_length": ("model", "dataset"),
     "micro_batch_size": ("train", "dataset"),
@@ -36,7 +37,9 @@ def apply_overrides(config: ConfigContainer, source: FilePath) -> None:
     for setting in settings:
         if setting.key in shared and setting.key.startswith(("dhp.", "vlm.")):
             setting = setting.converted(shared[setting.key].kind)
-        if setting.key in shared and setting.key.startswith("vlm."):
+        if setting.key == _RECOMPUTE_ENCODER and hasattr(config.model, "vision_recompute_granularity"):
+            _recompute_encoder(config, bool(setting.value))
+        elif setting.key in shared and setting.key.startswith("vlm."):
             _pass_over(setting)
         elif _CHECKPOINT in keys and setting.key in _DIMENSIONS:
             _confirm(config, setting)
@@ -67,6 +70,12 @@ def refuse_unknown_keys(original: Callable[..., None], section: object, override
     elif "dhp" in overrides and hasattr(section, "dhp"):
         check_dhp_keys(overrides["dhp"])
     original(section, overrides)
+
+
+def _recompute_encoder(config: ConfigContainer, wanted: bool) -> None:
+    values = ("full", "uniform", 1) if wanted else ("inherit", None, None)
+    for name, value in zip(("granularity", "method", "num_layers"), values, strict=True):
+        setattr(config.model, f"vision_recompute_{name}", value)
 
 
 def _pass_over(setting: Setting) -> None:

@@ -31,6 +31,7 @@ _TYPICAL_PATCHES_PER_FRAME = 1024  # for the cost estimate only: a loader's fram
 def vision_shape(model: Qwen3VLModel) -> VisionShape:
     """The tower's dimensions, alike on every stage."""
     config, vision = model.config, model.vision_transformer_config
+    recompute = getattr(config, "vision_recompute_granularity", "inherit")
     return VisionShape(
         layers=vision.depth,
         hidden=vision.hidden_size,
@@ -38,7 +39,7 @@ def vision_shape(model: Qwen3VLModel) -> VisionShape:
         patch_width=_patch_width(model),
         patches_per_frame=_TYPICAL_PATCHES_PER_FRAME,
         trainable=not getattr(config, "freeze_vision_model", False),
-        recompute=config.recompute_granularity == "full",
+        recompute=(config.recompute_granularity if recompute == "inherit" else recompute) == "full",
     )
 
 

@@ -27,6 +27,7 @@ from transformers.models.qwen3_vl.configuration_qwen3_vl import Qwen3VLVisionCon
 from megatron_dhp.bridge import enable
 from megatron_dhp.hosts.bridge import cpu
 from tests.hosts.bridge.stand_ins import use_local_layers
+from tests.recomputing import vary_recompute
 
 VOCABULARY, LONGEST, BATCH, STEPS = 128, 96, 6, 4
 START, END, IMAGE, VIDEO = 120, 121, 122, 123
@@ -209,6 +210,8 @@ def train(family, step, settings, dhp=True):
         for key, value in settings.items():
             setattr(getattr(config, key.partition(".")[0]), key.partition(".")[2], value)
     seen, callbacks = {"steps": {}, "validation": []}, CallbackManager()
+    if settings.get("dhp.recompute") == "auto":
+        seen["second passes"] = vary_recompute()
 
     def after_step(context):
         if context.loss_dict:

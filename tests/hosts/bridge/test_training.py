@@ -12,6 +12,7 @@ RECOMPUTE = {
     "model.recompute_method": "uniform",
     "model.recompute_num_layers": 1,
 }
+AUTO = {"dhp.recompute": "auto"}  # with counts that vary from group to group
 OVERLAP = {
     "optimizer.use_distributed_optimizer": True,
     "ddp.overlap_grad_reduce": True,
@@ -54,11 +55,11 @@ def reference(bridge, start):
 def train(bridge, start, tmp_path):
     def run(ranks, family, step, settings):
         log = tmp_path / "steps.jsonl"
-        last = bridge.run("jobs.train", ranks, family, step, start(family) | {"dhp.step_log": str(log)} | settings)[-1]
+        outcomes = bridge.run("jobs.train", ranks, family, step, start(family) | {"dhp.step_log": str(log)} | settings)
         logged = [json.loads(line) for line in log.read_text().splitlines()]
         groups = [group for entry in logged for batch in entry["micro_batches"] for group in batch]
         shapes = {(group["a2a"], len(group["ranks"]) // group["a2a"]) for group in groups}
-        return last.value | {"logged": logged, "shapes": shapes, "output": last.output}
+        return outcomes[-1].value | {"logged": logged, "shapes": shapes, "output": "".join(o.output for o in outcomes)}
 
     return run
 
@@ -97,7 +98,7 @@ def test_gpt_on_decentralized_groups_with_a_hierarchy(train, reference):
 
 def test_experts_on_bridges_pretraining_data_under_virtual_pipelining(train, reference):
     layout = {"model.virtual_pipeline_model_parallel_size": 2, "model.expert_model_parallel_size": 2}
-    run = train(4, "moe", "gpt", PP2 | layout | {"dataset": "mock", "dhp.max_tokens_per_rank": 50})
+    run = train(4, "moe", "gpt", PP2 | AUTO | layout | {"dataset": "mock", "dhp.max_tokens_per_rank": 50})
     assert_same(run, reference("moe", dataset="mock"))
     assert all(a2a * ring == 2 for a2a, ring in run["shapes"])
 
@@ -110,9 +111,11 @@ def test_qwen3_vl_with_recompute_and_overlap(train, reference):
 
 
 def test_qwen3_vl_on_packs_under_tensor_and_sequence_parallelism(train, reference):
-    run = train(4, "qwen", "vlm", TP2 | PACKED | {"model.context_parallel_size": 2, "dhp.max_tokens_per_rank": 70})
+    settings = {"model.context_parallel_size": 2, "dhp.max_tokens_per_rank": 70, "vlm.recompute_encoder": True}
+    run = train(4, "qwen", "vlm", TP2 | PACKED | AUTO | settings)
     assert_same(run, reference("qwen"))
-    assert len(run["shapes"]) > 1
+    assert len(run["shapes"]) > 1 and run["second passes"]
+    assert "on supervised rows only" in run["output"]
 
 
 def test_qwen3_vl_in_a_pipeline_with_a_frozen_tower(train, reference):
@@ -123,7 +126,9 @@ def test_qwen3_vl_in_a_pipeline_with_a_frozen_tower(train, reference):
 
 def test_lora_on_a_builders_model(train, reference):
     model = {"builder": True, "lora": True}
-    assert_same(train(2, "gpt", "gpt", model | {"dhp.max_tokens_per_rank": 40}), reference("gpt", **model))
+    run = train(2, "gpt", "gpt", model | AUTO | {"dhp.max_tokens_per_rank": 40})
+    assert_same(run, reference("gpt", **model))
+    assert run["second passes"]
 
 
 def test_qwen3_vl_in_bf16_up_to_a_planned_exit(bridge, start, reference, tmp_path):

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.hosts.megatron_lm.jobs import SFT, assert_same_steps, baseline, from_step, train
+from tests.recomputing import AUTO, vary_recompute
 
 EXPERTS = """
     --num-layers 2 --num-experts 4 --moe-router-topk 2 --moe-router-score-function sigmoid
@@ -20,7 +21,9 @@ def test_expert_parallelism_matches_with_the_bias_and_the_z_loss(documents, tmp_
     flags += " --optimizer sgd --sgd-momentum 0 --lr 0.3 --no-load-optim"
     expected = baseline(f"{flags} --save {tmp_path} --save-interval 1")
     layout = "--expert-model-parallel-size 2 --tensor-model-parallel-size 2 --sequence-parallel"
-    run = train(4, f"{flags} {from_step(tmp_path, 1)} {layout} --dhp-max-tokens-per-rank 40", tmp_path / "log")
+    layout += f" {AUTO} --dhp-max-tokens-per-rank 40"
+    run = train(4, f"{flags} {from_step(tmp_path, 1)} {layout}", tmp_path / "log", observer=vary_recompute)
+    assert all(run.seen)
     assert_same_steps(run, expected, [2, 3, 4])
     assert run.degrees() == {1, 2}
     assert logged(run, "z_loss") == pytest.approx(logged(expected, "z_loss")[1:], rel=1e-4)
@@ -84,12 +87,19 @@ def expert_statistics():
     return steps
 
 
+def statistics_with_recompute():
+    vary_recompute()
+    return expert_statistics()
+
+
 def assert_padding_and_fillers_do_not_count(folder):
     flags = f"{EXPERTS} {SFT} --moe-aux-loss-coeff 0.5 --train-iters 4 --global-batch-size 1"
     flags += " --optimizer sgd --sgd-momentum 0 --lr 0.3 --no-load-optim"
     alone = train(1, f"{flags} --save {folder} --save-interval 1", folder / "log")
     layout = "--context-parallel-size 4 --expert-model-parallel-size 2 --dhp-max-tokens-per-rank 8"
-    run = train(4, f"{flags} {from_step(folder, 1)} {layout}", folder / "other", observer=expert_statistics)
+    run = train(
+        4, f"{flags} {from_step(folder, 1)} {layout} {AUTO}", folder / "other", observer=statistics_with_recompute
+    )
     assert_same_steps(run, alone, [2, 3, 4])
     assert logged(run, "load_balancing_loss") == pytest.approx(logged(alone, "load_balancing_loss")[1:], rel=1e-4)
     for number, step in enumerate(run.plans):

@@ -9,6 +9,7 @@ import pytest
 
 from tests.hosts.megatron_lm.jobs import SFT, assert_same_steps, baseline, from_step, train
 from tests.hosts.megatron_lm.pretrain_gpt import conversations
+from tests.recomputing import AUTO, vary_recompute
 
 # Step 5 is skipped, and the batch doubles after step 3.
 COURSE = (
@@ -68,7 +69,8 @@ def test_replayed_steps_under_tensor_parallelism(reference, tmp_path):
 
 def test_virtual_pipeline(reference, tmp_path):
     extra = "--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1 --context-parallel-size 2"
-    run = train(4, f"{reference.flags} {extra} {RECOMPUTE} {BUDGET}", tmp_path / "log")
+    run = train(4, f"{reference.flags} {extra} {AUTO} {BUDGET}", tmp_path / "log", observer=vary_recompute)
+    assert all(run.seen)
     assert_same_steps(run, reference.record, [2, 3, 4, 6, 7])
     assert run.evaluations == pytest.approx(reference.record.evaluations, rel=1e-4)
     assert run.degrees() == {1, 2}
@@ -78,9 +80,15 @@ def test_fp16_skips_the_steps_that_overflow(tmp_path):
     # The first step overflows however its tokens are grouped, and the scale then falls to a safe one.
     flags = f"{SFT} --train-iters 4 --global-batch-size 6 --fp16 --initial-loss-scale 1e9 --hysteresis 1"
     expected = baseline(flags, observer=steep_backoff)
-    run = train(3, f"{flags} {BUDGET}", tmp_path / "log", observer=steep_backoff)
+    run = train(3, f"{flags} {AUTO} {BUDGET}", tmp_path / "log", observer=steep_backoff_and_recompute)
+    assert any(run.seen)
     assert expected.steps[1][1] == 0 and expected.steps[2][1] > 0
     assert_same_steps(run, expected, [1, 2, 3, 4], tolerance=5e-3)
+
+
+def steep_backoff_and_recompute():
+    steep_backoff()
+    return vary_recompute()
 
 
 def steep_backoff():
