@@ -41,7 +41,7 @@ def main(argv: Sequence[str]) -> int:
     )
     for line in corpus.problems():
         print(line)
-    sizes = SizeTable(corpus.sizes(np.arange(len(corpus))))
+    sizes = corpus.size_table(np.arange(len(corpus)))
     print(*corpus.summary("left out"), *_histogram(sizes.tokens), sep="\n", flush=True)
     if not arguments.hf_model:
         print(

@@ -15,11 +15,13 @@ from megatron_dhp.batch.sample import Sample
 from megatron_dhp.data.blend import check_weights, manifests_of
 from megatron_dhp.data.index.cache import open_index
 from megatron_dhp.data.index.source import Source
+from megatron_dhp.data.index.store import LENGTH_FIELDS
 from megatron_dhp.data.order import stream_order
 from megatron_dhp.data.processors import Processor, VisionProcessor
 from megatron_dhp.data.selection import Limit, Selection, select
 from megatron_dhp.data.settings import DataSettings
 from megatron_dhp.errors import DHPError
+from megatron_dhp.planner.sizes import SampleSize, SizeTable
 
 _PROBLEMS_SHOWN = 20
 _SAMPLES_FOR_FRAME_SIZE = 32
@@ -46,14 +48,18 @@ class Corpus:
 
     def sizes(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
         """int64 [n, 3]: tokens, vision tokens and patches."""
+        return np.ascontiguousarray(self.size_table(indices).array[:, :LENGTH_FIELDS])
+
+    def size_table(self, indices: Sequence[int] | np.ndarray) -> SizeTable:
+        """The whole sizes, with the counts of supervised tokens."""
         wanted = np.asarray(indices, np.int64).reshape(-1)
         if len(wanted) and not 0 <= wanted.min() <= wanted.max() < len(self):
             raise IndexError(f"samples {wanted.min()} to {wanted.max()} of {len(self)}")
-        sizes = np.empty((len(wanted), 3), np.int64)
+        sizes = np.empty((len(wanted), len(SampleSize._fields)), np.int64)
         for selection, start, end in zip(self._selections, self._starts, self._starts[1:], strict=False):
             own = (start <= wanted) & (wanted < end)
-            sizes[own] = selection.sizes(selection.kept[wanted[own] - start]).array[:, :3]
-        return sizes
+            sizes[own] = selection.sizes(selection.kept[wanted[own] - start])
+        return SizeTable(sizes)
 
     def name(self, index: int) -> str:
         selection, row = self._find(index)

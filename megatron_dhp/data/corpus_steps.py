@@ -15,7 +15,7 @@ from megatron_dhp.batch.sample import Frame
 from megatron_dhp.batch.steps import NamedSize, Step, StepPlanner
 from megatron_dhp.data.corpus import BrokenMediaError, Corpus
 from megatron_dhp.data.workers import Ahead, shared_bytes
-from megatron_dhp.planner import Group, Problem, SizeTable
+from megatron_dhp.planner import Group, Problem
 
 
 class CorpusSteps:
@@ -28,7 +28,7 @@ class CorpusSteps:
         self._ahead: Ahead[tuple[int, int], Step] | None = None
 
     def largest(self, problem: Problem, degree: int) -> NamedSize:
-        sizes = SizeTable(self._corpus.sizes(np.arange(len(self._corpus))))
+        sizes = self._corpus.size_table(np.arange(len(self._corpus)))
         index = int(np.argmax(problem.loads_alone(sizes, degree)))
         return NamedSize(sizes[index], self._corpus.name(index))
 
@@ -70,9 +70,7 @@ class CorpusSteps:
                         target.fill(0)
             return pixels
 
-        step = planner.pack(
-            planner.plan(SizeTable(corpus.sizes(order)), list(map(corpus.name, indices))), share, decode
-        )
+        step = planner.pack(planner.plan(corpus.size_table(order), list(map(corpus.name, indices))), share, decode)
         # Ranks that hold other data could still arrive at equal plans.
         digest = hashlib.sha256(f"{step.digest} {self.fingerprint} {indices}".encode()).hexdigest()[:16]
         return replace(step, digest=digest, broken=broken)

@@ -10,7 +10,7 @@ import numpy as np
 from typing_extensions import Self
 
 from megatron_dhp.data.index.source import Source
-from megatron_dhp.data.index.store import RULES
+from megatron_dhp.data.index.store import LENGTH_FIELDS, RULES
 from megatron_dhp.data.processors import Processor, VisionProcessor
 from megatron_dhp.data.settings import DataSettings
 from megatron_dhp.data.workers import map_in_chunks, progress_bar
@@ -40,7 +40,7 @@ class Selection:
     thinned_sizes: SizeTable
 
     def sizes(self, rows: np.ndarray) -> SizeTable:
-        sizes = SizeTable(self.source.index.sizes[rows])
+        sizes = self.source.index.size_table(rows)
         if len(self.thinned):
             places = np.searchsorted(self.thinned, rows).clip(max=len(self.thinned) - 1)
             hit = self.thinned[places] == rows
@@ -76,7 +76,8 @@ class Selection:
             yield f"tokens a sample: min {low:,}, median {median:,}, 90% {high:,}, 99% {higher:,}, max {top:,}"
             yield (
                 f"{total.tokens:,} tokens in all, {total.vision_tokens / total.tokens:.0%} of them vision from "
-                f"{total.patches:,} patches; {np.count_nonzero(sizes.vision_tokens == 0):,} samples are text only"
+                f"{total.patches:,} patches, and {total.supervised_tokens / total.tokens:.1%} supervised; "
+                f"{np.count_nonzero(sizes.vision_tokens == 0):,} samples are text only"
             )
         groups = {
             f"{left_out} as bad": self.bad,
@@ -99,13 +100,13 @@ def select(
     source: Source, share: float, processor: Processor, settings: DataSettings, limit: Limit | None, progress: bool
 ) -> Selection:
     """Sorts the first `share` of the rows by whether they are sound and fit, and thins those that then would."""
-    sizes = SizeTable(source.index.sizes[: int(len(source.index) * share)])
-    sound = sizes.tokens > 0
+    sizes = source.index.sizes[: int(len(source.index) * share)]
+    sound = sizes.any(axis=1)  # a bad row has no size
     usable = sound.copy()
     if limit is not None:
         for first in range(0, len(sizes), _BLOCK):
             rows = first + np.flatnonzero(sound[first : first + _BLOCK])
-            usable[rows] = _fits(limit, sizes[rows].array)
+            usable[rows] = _fits(limit, sizes[rows])
     long = np.flatnonzero(sound & ~usable)
     table = np.zeros(len(long), _THINNING)
     if limit is not None and len(long) and settings.long_samples == "thin" and isinstance(processor, VisionProcessor):
@@ -118,14 +119,15 @@ def select(
 
 
 def _fits(limit: Limit, sizes: np.ndarray) -> np.ndarray:
-    return np.asarray(limit(sizes[:, :3]), bool) if len(sizes) else np.empty(0, bool)
+    return np.asarray(limit(sizes[:, :LENGTH_FIELDS]), bool) if len(sizes) else np.empty(0, bool)
 
 
 def _thin(
     source: Source, rows: np.ndarray, processor: VisionProcessor, limit: Limit, workers: int | None, progress: bool
 ) -> np.ndarray:
     """A `_THINNING` for each row. It is cached, and its two sizes show whether it is right for another limit too."""
-    key = hashlib.sha256(f"{RULES} {source.index.header['digest']}".encode() + rows.tobytes()).hexdigest()[:16]
+    form = f"{RULES} {_THINNING.itemsize} {source.index.header['digest']}"
+    key = hashlib.sha256(form.encode() + rows.tobytes()).hexdigest()[:16]
     path = source.index.path.with_suffix(f".{key}.thinned")
     table, stale = np.zeros(len(rows), _THINNING), np.ones(len(rows), bool)
     with suppress(OSError, ValueError):

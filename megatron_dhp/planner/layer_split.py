@@ -21,7 +21,7 @@ def choose_stage_layers(
     layer = (total.tokens * cost.seconds_per_token + squares * cost.seconds_per_token_squared) / layers
     besides = [0.0] * stages
     besides[0] += total.vision_tokens * cost.seconds_per_vision_token + total.patches * cost.seconds_per_patch
-    besides[-1] += total.supervised_tokens * getattr(cost, "seconds_per_supervised_token", 0.0)
+    besides[-1] += total.supervised_tokens * cost.seconds_per_supervised_token
     counts = [virtual_stages] * stages
     for _ in range(layers - sum(counts)):
         # Of equals the later stage takes it, which has fewer micro-batches in flight.

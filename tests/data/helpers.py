@@ -1,6 +1,7 @@
 """Media and manifests for the tests."""
 
 import json
+import os
 from fractions import Fraction
 
 import av
@@ -97,9 +98,18 @@ def chat(*turns, system=None, **keys):
 
 
 def said(corpus, index):
-    """The supervised text."""
+    """The supervised text, whose tokens the index must have counted."""
     sample = corpus.sample(index)
+    assert corpus.size_table([index])[0].supervised_tokens == sample.supervised[1:].sum()
     return corpus.processor.tokenizer.decode(sample.tokens[sample.supervised])
+
+
+def deny_writing(folder, monkeypatch):
+    """As on a read-only mount. A mode would not stop root."""
+    access = os.access
+    monkeypatch.setattr(
+        os, "access", lambda path, mode: access(path, mode) and not (mode & os.W_OK and os.path.samefile(path, folder))
+    )
 
 
 def problem_of(folder, record, processor):

@@ -55,7 +55,7 @@ def test_thinning_keeps_as_many_frames_as_fit(family, long_tail, processors):
         sample = corpus.sample(1)
         assert most - 26 < len(sample.tokens) <= most
         totals = [sum(frame.tokens for frame in sample.frames), sum(frame.patches for frame in sample.frames)]
-        assert corpus.sizes([1]).tolist() == [[len(sample.tokens), *totals]]
+        assert corpus.size_table([1])[0] == (len(sample.tokens), *totals, sample.supervised.sum())
         assert len(pictures_of(corpus, 1)) == sum(frame.shape[0] for frame in sample.frames)
         assert text_of(corpus, 2) == text_of(whole, 3)
         assert "1 thinned to fit the pool" in corpus.summary()[-1]

@@ -4,6 +4,7 @@ import json
 import mmap
 import multiprocessing
 import os
+import re
 import shutil
 import signal
 import time
@@ -14,6 +15,7 @@ import pytest
 
 from megatron_dhp.cli import main
 from megatron_dhp.data.corpus import open_corpus
+from megatron_dhp.data.index import store
 from megatron_dhp.data.index.store import VERSION, SizeIndex
 from megatron_dhp.data.manifest import scan_records
 from megatron_dhp.data.media import reader
@@ -22,6 +24,7 @@ from megatron_dhp.data.settings import DataSettings
 from megatron_dhp.errors import DHPError
 from tests.data.helpers import (
     corpus_of,
+    deny_writing,
     llava,
     open_manifest,
     said,
@@ -119,6 +122,27 @@ def test_an_index_that_is_damaged_or_of_another_version_is_built_again(images, q
         path.write_bytes(content)
         np.testing.assert_array_equal(all_sizes(open_manifest(images, qwen)), expected)
         assert path.read_bytes() == whole
+
+
+@pytest.mark.parametrize("cache", [".dhp-index", "chosen"])
+@pytest.mark.parametrize("writable", [True, False])
+def test_an_index_without_supervised_counts_gains_them(cache, writable, images, qwen, tmp_path, probed, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "own"))
+    place = {"index_cache": tmp_path / cache} if cache == "chosen" else {}
+    with monkeypatch.context() as patch:
+        patch.setattr(store, "COLUMNS", [name for name in store.COLUMNS if name != "supervised"])
+        old = open_manifest(images, qwen, **place)
+    (path,) = (tmp_path / cache).glob("*.index")
+    stored = path.read_bytes()
+    if not writable:
+        deny_writing(path.parent, monkeypatch)
+    probed.clear()
+    new = open_manifest(images, qwen, **place)
+    assert set(new.size_table(range(40)).supervised_tokens) == {len("This.") + 1}
+    assert new.fingerprint == old.fingerprint and probed == []
+    assert (path.read_bytes() != stored) == writable
+    monkeypatch.setattr("megatron_dhp.data.index.cache.build_index", None)  # once is enough
+    assert open_manifest(images, qwen, **place).fingerprint == old.fingerprint
 
 
 def edit_in_secret(manifest):
@@ -269,7 +293,9 @@ def test_the_command_reports_every_problem_and_then_the_lengths(tmp_path, checkp
     assert "31 bad sample(s)" in err and "1 sample(s) too long" in err
 
     assert main([*words, "--max-tokens", "100", "--bad-samples", "skip", "--long-samples", "thin"]) == 0
-    assert "1 thinned to fit --max-tokens 100" in capsys.readouterr().out
+    out = capsys.readouterr().out
+    tokens = int(re.search(r"(\d+) tokens in all", out)[1])
+    assert "1 thinned to fit --max-tokens 100" in out and f"{2 * (len('This.') + 1) / tokens:.1%} supervised" in out
 
 
 def test_the_command_without_a_model_says_whose_lengths_it_gives(images, capsys):
@@ -290,3 +316,7 @@ def test_damage_inside_a_file_is_found_by_decoding_and_remembered(tmp_path, qwen
     assert "train.jsonl:1: cannot read" in capsys.readouterr().out
     with pytest.raises(DHPError, match=r"train.jsonl:2: cannot read"):
         corpus_of(tmp_path, [llava(), *records], qwen)
+    for path in tmp_path.glob(".dhp-index/*.index"):  # as if an earlier release had found it
+        path.write_bytes(path.read_bytes().replace(b'"rules"', b'"other"'))
+    with pytest.raises(DHPError, match=r"train.jsonl:2: cannot read"):
+        open_manifest(tmp_path / "train.jsonl", qwen)

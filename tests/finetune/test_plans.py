@@ -85,6 +85,6 @@ def test_fewer_samples_than_ranks(checkpoint, oracle, tmp_path):
     flags = ["--global-batch-size", 1, "--dhp-max-tokens-per-rank", 16]
     run = train(4, flags_for(checkpoint(), data, tmp_path / "log", *flags, steps=2))
     assert_same_training(run.steps, oracle(checkpoint(), data, batches=((0, 1), (1, 1))).steps)
-    assert run.steps[0]["sizes"] == [[40, 0, 0, 40]]
+    assert run.steps[0]["sizes"] == [[40, 0, 0, 30]]
     assert all(len(group["ranks"]) >= 3 for group in run.groups())
     assert "| tokens 40 |" in run.output

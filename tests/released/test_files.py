@@ -57,11 +57,13 @@ def test_a_loader_resumes_past_the_items_that_its_note_names():
     np.testing.assert_allclose(steps, EXPECTED["counting"], rtol=1e-4)
 
 
-def test_an_index_is_built_again_in_its_place(monkeypatch):
-    """That release passed over keys that change a sample, so its sizes may be wrong."""
+@pytest.mark.parametrize("writable", [True, False])
+def test_an_index_is_built_again(writable, monkeypatch, tmp_path):
+    """That release counted no supervised tokens, and passed over keys that change a sample."""
     from megatron_dhp.data.corpus import open_corpus
     from megatron_dhp.data.processors import load_processor
     from megatron_dhp.data.settings import DataSettings
+    from tests.data.helpers import deny_writing
 
     def indexes():
         return {path: (path.stat().st_ino, path.read_bytes()) for path in Path().glob("**/*.index")}
@@ -69,6 +71,9 @@ def test_an_index_is_built_again_in_its_place(monkeypatch):
     for decoder, version in EXPECTED["index"]["decoders"].items():  # other versions would rightly build it again
         monkeypatch.setattr(importlib.import_module(decoder), "__version__", version)
     runs.fix_times_and_modes("data")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "own"))
+    if not writable:
+        deny_writing("index", monkeypatch)
     before = indexes()
     command(runs.INDEX)
     settings = DataSettings(index_cache="index")
@@ -78,10 +83,11 @@ def test_an_index_is_built_again_in_its_place(monkeypatch):
     for number, (tokens, _, _) in zip(batch, EXPECTED["index"]["sizes"], strict=True):
         sample = corpus.sample(number)
         assert len(sample.tokens) == tokens
+        assert corpus.size_table([number])[0].supervised_tokens == sample.supervised.sum()
         assert len(corpus.decode(number, range(len(sample.frames)))) == len(sample.frames)
-    assert len(before) == 1 and indexes().keys() == before.keys() and indexes() != before
+    assert len(before) == 1 and len(indexes()) == 2 - writable and (before.items() <= indexes().items()) != writable
     digests = [json.loads(data.splitlines()[1])["digest"] for _, data in (*before.values(), *indexes().values())]
-    assert digests[0] == digests[1]  # by which a resumed job knows its data
+    assert len(set(digests)) == 1  # by which a resumed job knows its data
 
 
 def test_simulate_takes_lengths_from_an_index_and_costs_from_a_profile():

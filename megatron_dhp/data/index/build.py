@@ -16,7 +16,7 @@ import numpy as np
 
 from megatron_dhp.data.blend import Manifest
 from megatron_dhp.data.conversation import Conversation, Medium
-from megatron_dhp.data.index.store import COLUMNS, Details, IndexInputs, SizeIndex, Summary, write_index
+from megatron_dhp.data.index.store import COLUMNS, LENGTH_FIELDS, Details, IndexInputs, SizeIndex, Summary, write_index
 from megatron_dhp.data.manifest import Record, manifest_encoding, parse_record, record_digest, record_name, scan_records
 from megatron_dhp.data.media.files import MediaInfo, file_stamp
 from megatron_dhp.data.processors import Processor, VisionProcessor
@@ -105,7 +105,8 @@ class Sizer:
         details = self._earlier.details(self._earlier_rows[place])
         if any(file_stamp(path) != stamp for path, stamp in details.get("files", {}).items()):
             return []
-        files.update(details.get("files", {}))
+        if details["media"] or details.get("damage"):
+            files.update(details.get("files", {}))
         if details.get("damage"):
             raise _DamageError(details["error"])
         return details["media"]
@@ -178,7 +179,8 @@ def build_index(manifest: str, target: Path, origin: IndexInputs, sizer: Sizer, 
                 "offsets": [record.offset for record in records],
                 "lengths": [record.length for record in records],
                 "digests": [row.digest for row in rows],
-                "sizes": [row.sizes[:3] for row in rows],
+                "sizes": [row.sizes[:LENGTH_FIELDS] for row in rows],
+                "supervised": [row.sizes.supervised_tokens for row in rows],
                 "detail_ends": sections["details"].tell() + np.cumsum([len(row.details) for row in rows]),
                 "stamps": list(fresh.values()),
             }
@@ -186,7 +188,7 @@ def build_index(manifest: str, target: Path, origin: IndexInputs, sizer: Sizer, 
                 sections[name].write(np.array(values, "<i8").tobytes())
             sections["paths"].writelines(os.fsencode(path) + b"\0" for path in fresh)
             sections["details"].writelines(row.details for row in rows)
-            digest.update(np.array([(row.digest, *row.sizes[:3]) for row in rows], "<i8").tobytes())
+            digest.update(np.array([(row.digest, *row.sizes[:LENGTH_FIELDS]) for row in rows], "<i8").tobytes())
             for number, row in enumerate(rows, done):
                 for note in row.notes:
                     notes.setdefault(note, [0, number])[0] += 1

@@ -32,7 +32,7 @@ def open_index(
     origin = IndexInputs(rules=RULES, processor=processor.digest, manifest=file_stamp(str(path)), decoders=decoders)
     prefix = hashlib.sha256(os.fsencode(f"{path}\0{manifest.root}\0{VERSION}")).hexdigest()[:16]
     name = f"{prefix}-{processor.digest[:16]}{f'-{manifest.most_tiles}' if manifest.most_tiles else ''}.index"
-    folders, workers = _cache_folders(path, settings), settings.index_workers
+    folders, workers = _cache_folders(path, prefix, settings), settings.index_workers
     stamps = {folder: file_stamp(str(folder / name)) for folder in folders}
     open_if_true = partial(_open_if_true, manifest=str(path), origin=origin, check_media=check_media, workers=workers)
     for folder in () if decode else folders:
@@ -49,7 +49,7 @@ def open_index(
         built_meanwhile = not decode and file_stamp(str(folder / name)) != stamps[folder]
         if built_meanwhile and (index := open_if_true(folder / name)) is not None:
             return index
-        earlier = None if decode else _earlier_index(folder, name, prefix)
+        earlier = None if decode else _earlier_index([folder, *folders], name, prefix)
         sizer = Sizer(processor, manifest, earlier, decode)
         try:
             build_index(manifest.path, folder / name, origin, sizer, workers, progress)
@@ -58,11 +58,15 @@ def open_index(
         return SizeIndex(folder / name)
 
 
-def _cache_folders(manifest: Path, settings: DataSettings) -> list[Path]:
-    if settings.index_cache is not None:
-        return [Path(os.path.abspath(os.path.expanduser(settings.index_cache)))]
-    own = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return [manifest.parent / ".dhp-index", Path(os.path.abspath(own), "megatron-dhp", "index")]
+def _cache_folders(manifest: Path, prefix: str, settings: DataSettings) -> list[Path]:
+    """Where an index may be. The user's own cache stands in for a folder that is read-only."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    own = Path(os.path.abspath(home), "megatron-dhp", "index")
+    if settings.index_cache is None:
+        return [manifest.parent / ".dhp-index", own]
+    named = Path(os.path.abspath(os.path.expanduser(settings.index_cache)))
+    is_published = not os.access(named, os.W_OK) and os.access(named, os.X_OK) and any(named.glob(f"{prefix}-*.index"))
+    return [named, own] if is_published else [named]
 
 
 def _first_writable(folders: list[Path]) -> Path:
@@ -74,11 +78,14 @@ def _first_writable(folders: list[Path]) -> Path:
     raise DHPError(f"cannot write an index to {' or '.join(map(str, folders))}: give a writable --index-cache")
 
 
-def _earlier_index(folder: Path, name: str, prefix: str) -> SizeIndex | None:
-    """Any index of the same manifest, since what it knows of the media holds under any processor."""
-    paths = [folder / name, *sorted(folder.glob(f"{prefix}-*.index"))]
-    indexes = filter(None, map(SizeIndex.try_open, paths))
-    return next((index for index in indexes if index.header.get("rules") == RULES), None)
+def _earlier_index(folders: list[Path], name: str, prefix: str) -> SizeIndex | None:
+    """Any index of the same manifest, since what it knows of the media holds under any processor.
+
+    One that follows other rules still knows which files are damaged.
+    """
+    paths = [path for folder in folders for path in (folder / name, *sorted(folder.glob(f"{prefix}-*.index")))]
+    indexes = filter(None, map(SizeIndex.try_open, dict.fromkeys(paths)))
+    return min(indexes, key=lambda index: index.header.get("rules") != RULES, default=None)
 
 
 def _make_as_private(paths: Iterable[Path], manifest: Path) -> None:
@@ -92,7 +99,11 @@ def _open_if_true(
     path: Path, manifest: str, origin: IndexInputs, check_media: bool, workers: int | None
 ) -> SizeIndex | None:
     index = SizeIndex.try_open(path)
-    if index is None or any(index.header.get(key) != value for key, value in origin.items()):
+    if (
+        index is None
+        or not index.counts_supervised
+        or any(index.header.get(key) != value for key, value in origin.items())
+    ):
         return None
     # An edit can keep the size and the time, and so does each node's faithful copy: only the bytes tell them apart.
     if not index.is_untouched(manifest) and index.header["content"] != content_digest(manifest):

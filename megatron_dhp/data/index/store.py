@@ -15,6 +15,7 @@ from typing_extensions import Self
 from megatron_dhp.data.media.files import MediaInfo, file_stamp
 from megatron_dhp.errors import DHPError
 from megatron_dhp.outputs import OWN_FILE, write_output
+from megatron_dhp.planner.sizes import SizeTable
 
 VERSION = 2  # of the file's layout
 # Raise it with anything that decides a size or refuses a sample, and with `MediaInfo`: older indexes are built again.
@@ -23,8 +24,9 @@ RULES = 2
 _MAGIC = b"megatron-dhp size index\n"
 _ALIGNMENT = 8
 _LONGEST_PATH = 2**16  # bytes, with room for the media root
-# All int64. One value a record, but three for sizes, and for stamps one a media file.
-COLUMNS = ("lines", "entries", "offsets", "lengths", "digests", "sizes", "detail_ends", "stamps")
+# All int64. One value a record, but for sizes those of `LENGTH_FIELDS`, and for stamps one a media file.
+COLUMNS = ("lines", "entries", "offsets", "lengths", "digests", "sizes", "supervised", "detail_ends", "stamps")
+LENGTH_FIELDS = 3  # a size's first fields: tokens, vision tokens and patches
 
 
 class IndexInputs(TypedDict):
@@ -40,7 +42,7 @@ class Summary(IndexInputs):
     changed: int  # when the manifest last changed, by a clock that no program can set back
     content: str  # the digest of its bytes
     encoding: str
-    digest: str  # of the processor, and of every record with its size
+    digest: str  # of the processor, and of every record with its `LENGTH_FIELDS`
     notes: dict[str, list[int]]  # for each remark on samples: how many, and the first one's row
     shrunk: list[list[int]]  # for each size of frame that videos were shrunk to: height, width, how many, the first row
 
@@ -80,7 +82,8 @@ class SizeIndex:
             # Paths and details are most of the file. They are read, since mapped pages would stay resident.
             self._descriptor = os.dup(file.fileno())
         weakref.finalize(self, os.close, self._descriptor)
-        self.sizes = self.column("sizes").reshape(-1, 3)
+        self.sizes = self.column("sizes").reshape(-1, LENGTH_FIELDS)
+        self.counts_supervised = "supervised" in self._spans  # those of earlier releases do not
 
     @classmethod
     def try_open(cls, path: Path) -> Self | None:
@@ -104,11 +107,19 @@ class SizeIndex:
         offset, size = self._spans[name]
         return np.frombuffer(self._data, "<i8", size // 8, offset)
 
+    def size_table(self, rows: np.ndarray) -> SizeTable:
+        """A copy of these rows' sizes. Unless it `counts_supervised`, all their text is taken to be supervised."""
+        table = SizeTable(self.sizes[rows])
+        if self.counts_supervised:
+            table.supervised_tokens[:] = self.column("supervised")[rows]
+        return table
+
     def details(self, row: int) -> Details:
         ends = self.column("detail_ends")
         begin, end = int(ends[row - 1]) if row else 0, int(ends[row])
         details = json.loads(os.pread(self._descriptor, end - begin, self._spans["details"][0] + begin) or b"{}")
-        details["media"] = [MediaInfo(*info) for info in details.get("media", ())]
+        media = details.get("media", ()) if self.header.get("rules") == RULES else ()
+        details["media"] = [MediaInfo(*info) for info in media]
         return details
 
     def files(self, size: int) -> Iterator[tuple[bytes, np.ndarray]]:

@@ -60,8 +60,10 @@ class LoadedSample:
 
     @property
     def size(self) -> SampleSize:
-        frames = self.frames
-        return SampleSize(len(self.columns["tokens"]), sum(f.tokens for f in frames), sum(f.patches for f in frames))
+        vision, patches = sum(f.tokens for f in self.frames), sum(f.patches for f in self.frames)
+        return SampleSize(
+            len(self.columns["tokens"]), vision, patches, int(np.count_nonzero(self.columns["loss_mask"]))
+        )
 
 
 Adapter: TypeAlias = Callable[[Any], Iterable[LoadedSample]]  # from what one `next()` of a loader returns

@@ -33,8 +33,9 @@ _HALF_A_PAIR = re.compile("[\ud800-\udfff]")
 class Draft(NamedTuple):
     """A sample whose text is not tokenised yet."""
 
-    text: str  # with one token for each frame
-    other_tokens: int  # BOS, and the rest of the frames'
+    stretches: list[str]  # of its text, with one token for each frame; those at odd places are supervised
+    leading_tokens: int  # BOS, where the text lacks it
+    other_tokens: int  # the rest of the frames'
     vision_tokens: int
     patches: int
 
@@ -99,15 +100,16 @@ class Processor:
             raise DHPError("the sample is a single token, so nothing predicts it: add text")
         views = [view for one in shown for view in one.views]
         vision = sum(view.tokens for view in views)
-        return Draft(text, len(leading) + vision - len(views), vision, sum(view.patches for view in views))
+        return Draft(stretches, len(leading), vision - len(views), vision, sum(view.patches for view in views))
 
     def measure(self, drafts: Sequence[Draft]) -> list[SampleSize]:
         """The sizes of the samples that `describe` gives, at less cost."""
-        counts = self._tokenizer.count([draft.text for draft in drafts])
-        return [
-            SampleSize(count + draft.other_tokens, draft.vision_tokens, draft.patches)
-            for count, draft in zip(counts, drafts, strict=True)
-        ]
+        sizes = []
+        for marks, draft in zip(self._tokenizer.marks([draft.stretches for draft in drafts]), drafts, strict=True):
+            tokens = draft.leading_tokens + len(marks) + draft.other_tokens
+            targets = marks if draft.leading_tokens else marks[1:]  # nothing predicts the first token
+            sizes.append(SampleSize(tokens, draft.vision_tokens, draft.patches, int(np.count_nonzero(targets))))
+        return sizes
 
     def describe(
         self, name: str, conversation: Conversation, infos: Sequence[MediaInfo], frame_cap: int | None = None
@@ -169,7 +171,7 @@ class Processor:
 
     def _is_one_token(self, leading: list[int], document: str) -> bool:
         eos = self.tokenizer.eos_token
-        return not leading and (document == eos if eos else self._tokenizer.count([document]) == [1])
+        return not leading and (document == eos if eos else len(self._tokenizer.encode([document])[0]) == 1)
 
     def _document(self, text: str) -> str:
         """Plain text ends with EOS. Its special tokens are tokens, since it may be a chat that is rendered already."""

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import groupby
+from itertools import accumulate, chain, groupby
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -58,26 +58,22 @@ class Tokenizer:
         text = text.replace(_BREAK, _BREAK + _LITERAL)
         return (tokens or self._reserved_pattern).sub(lambda match: match[0][0] + _BREAK + match[0][1:], text)
 
-    def count(self, texts: Sequence[str]) -> list[int]:
-        """The tokens in each text. One call for many, which finds no offsets, is faster than one for each."""
-        return [
-            len(encoding)
-            for backend, run in groupby(texts, self._backend_for)
-            for encoding in backend.encode_batch_fast(list(run), add_special_tokens=False)
-        ]
+    def marks(self, texts: Sequence[Sequence[str]]) -> list[np.ndarray]:
+        """The second result of `encode` for each text. One call for many is faster than one for each."""
+        marks: list[np.ndarray] = []
+        for (backend, is_whole), run in groupby(
+            texts, lambda text: (self._backend_for("".join(text)), _is_whole(text))
+        ):
+            alike = list(run)
+            encode = backend.encode_batch_fast if is_whole else backend.encode_batch  # the first finds no offsets
+            marks += map(_marked, encode(list(map("".join, alike)), add_special_tokens=False), alike)
+        return marks
 
     def encode(self, stretches: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """The ids of the joined text, and which of them hold any of a stretch at an odd place."""
         text = "".join(stretches)
         encoding = self._backend_for(text).encode(text, add_special_tokens=False)
-        starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
-        edges = np.cumsum([len(stretch) for stretch in stretches]).tolist()
-        marked = np.zeros(len(encoding), bool)
-        for begin, end in zip(edges[::2], edges[1::2], strict=False):
-            # Some tokenizers give a token of spaces no width, so its start alone does not place it.
-            last = max(starts.searchsorted(end), ends.searchsorted(end, "right"))
-            marked[ends.searchsorted(begin, "right") if begin else 0 : last] = True
-        return np.array(encoding.ids, np.int64), marked
+        return np.array(encoding.ids, np.int64), _marked(encoding, stretches)
 
     def meaning(self) -> list[object]:
         """What decides the ids, apart from how it is saved, so that saving it again does not stop a resume."""
@@ -101,6 +97,24 @@ class Tokenizer:
         ]
         state["normalizer"] = {"type": "Sequence", "normalizers": [*steps, *filter(None, [state["normalizer"]])]}
         return tokenizers.Tokenizer.from_str(json.dumps(state))
+
+
+def _is_whole(stretches: Sequence[str]) -> bool:
+    """Whether the text is one marked stretch, as a document is."""
+    return len(stretches) == 2 and not stretches[0]
+
+
+def _marked(encoding: "tokenizers.Encoding", stretches: Sequence[str]) -> np.ndarray:
+    if _is_whole(stretches):
+        return np.ones(len(encoding), bool)
+    starts, ends = np.fromiter(chain.from_iterable(encoding.offsets), np.int64).reshape(-1, 2).T
+    edges = list(accumulate(map(len, stretches)))
+    marked = np.zeros(len(encoding), bool)
+    for begin, end in zip(edges[::2], edges[1::2], strict=False):
+        # Some tokenizers give a token of spaces no width, so its start alone does not place it.
+        last = max(starts.searchsorted(end), ends.searchsorted(end, "right"))
+        marked[ends.searchsorted(begin, "right") if begin else 0 : last] = True
+    return marked
 
 
 def _load(checkpoint: Checkpoint) -> "TokenizersBackend":

@@ -11,7 +11,7 @@ from megatron_dhp.batch.steps import Step, StepPlanner
 from megatron_dhp.data.corpus import Corpus
 from megatron_dhp.data.corpus_steps import CorpusSteps
 from megatron_dhp.mcore import mindspeed
-from megatron_dhp.planner import Problem, SizeTable
+from megatron_dhp.planner import Problem
 from megatron_dhp.tools.bench.contest import ONE_RANK, SolverTurn, alone, best_static, turns
 
 
@@ -26,7 +26,7 @@ class ContestSteps(CorpusSteps):
         turn, problem = self._order[start // count % len(self._order)], planner.problem
         if not self._problems:
             numbers = sorted({each.batch for each in self._order})
-            batches = [SizeTable(self._corpus.sizes(self._corpus.order(n * count, count, self._seed))) for n in numbers]
+            batches = [self._corpus.size_table(self._corpus.order(n * count, count, self._seed)) for n in numbers]
             self._problems = {"static": best_static(problem, batches), ONE_RANK: alone(problem, batches, self._on_cpu)}
         solver = "default" if turn.solver == ONE_RANK else turn.solver
         planner = replace(planner, problem=self._problems.get(turn.solver, problem), solver=solver)

@@ -143,7 +143,7 @@ def _from_index(path: str) -> Lengths:
         raise DHPError(f"{path} has no usable sample; `megatron-dhp index` on its manifest says why")
     notes = [f"left out {len(index) - len(rows):,} bad samples"] if len(rows) < len(index) else []
     return Lengths(
-        SizeTable(index.sizes[rows]), lambda sample: f"line {lines[rows[sample]]} of the manifest of {path}", notes
+        index.size_table(rows), lambda sample: f"line {lines[rows[sample]]} of the manifest of {path}", notes
     )
 
 
@@ -159,7 +159,7 @@ def _from_manifest(path: str, model: Model, settings: DataSettings) -> Lengths:
     )
     left_out = sum(1 for _ in corpus.problems())
     notes = [f"left out {left_out:,} bad samples"] if left_out else []
-    sizes = SizeTable(corpus.sizes(np.arange(len(corpus))))
+    sizes = corpus.size_table(np.arange(len(corpus)))
     return Lengths(sizes, corpus.name, notes, corpus.patches_per_frame() if sizes.patches.any() else None)
 
 

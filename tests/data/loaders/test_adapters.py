@@ -32,6 +32,11 @@ def test_a_list_of_unbatched_samples_keeps_its_further_columns():
     assert pieces([sample, sample], "weight") == [[0.5, 2]] * 2
 
 
+def test_a_size_counts_the_rows_with_any_weight_in_the_loss():
+    item = batch([0, 0.5, 0, 2, 0, 1], [0, 0, 0, 0, 0, 0], cu_seqlens=torch.tensor([[0, 4, 6]] * 2))
+    assert [sample.size for sample in megatron_samples(item)] == [(4, 0, 0, 2), (2, 0, 0, 1), (1, 0, 0, 0)]
+
+
 def test_a_row_without_loss_is_still_a_sample():
     assert pieces(batch([0, 0, 0])) == [[0]]
 

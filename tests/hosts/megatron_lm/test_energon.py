@@ -28,7 +28,7 @@ def write_shards(folder):
                     entry = tarfile.TarInfo(f"{number}.{suffix}")
                     entry.size = len(data)
                     archive.addfile(entry, io.BytesIO(data))
-                lengths.append([rows + number + 1, rows, rows])
+                lengths.append([rows + number + 1, rows, rows, number + 2])
     energon.BaseWebdatasetFactory.prepare_dataset(
         folder, ["0.tar", "1.tar"], split_parts_ratio=[("train", 1)], workers=1
     )
