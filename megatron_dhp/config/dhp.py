@@ -8,7 +8,7 @@ from typing import Annotated, Literal, TypeAlias
 
 from megatron_dhp.config.flags import FlagSettings, Help
 from megatron_dhp.config.refusals import Refusal, flag
-from megatron_dhp.config.values import Count, PathText, Switch
+from megatron_dhp.config.values import AutoOrOff, Count, PathText, Switch
 
 SolverName: TypeAlias = Literal["default", "paper", "static"]
 KernelName: TypeAlias = Literal[
@@ -28,7 +28,7 @@ class DHPConfig(FlagSettings):
         Count | None, Help("tokens that fit a rank with nothing recomputed by plan (default: from its memory)", "N")
     ] = None
     recompute: Annotated[
-        Literal["auto", "off"] | None,
+        AutoOrOff | None,
         Help(
             "let each group recompute as many layers as its plan says (default: auto, unless the job has Megatron's "
             "own recompute or --dhp-max-tokens-per-rank)"

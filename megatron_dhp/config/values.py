@@ -50,6 +50,9 @@ Whole: TypeAlias = Annotated[int, Between(0, LARGEST_COUNT)]
 Amount: TypeAlias = Annotated[float, Between(0, LARGEST_NUMBER)]
 Positive: TypeAlias = Annotated[float, Between(SMALLEST_NUMBER, LARGEST_NUMBER)]
 Switch: TypeAlias = Annotated[bool, Strict()]
+AutoOrOff: TypeAlias = Annotated[  # YAML reads a bare off as false
+    Literal["auto", "off"], BeforeValidator(lambda value: "off" if value is False else value)
+]
 Text: TypeAlias = Annotated[str, Field(pattern=r"^[^\x00]+$"), Wanted("a non-empty text")]
 PathText: TypeAlias = Annotated[
     Text, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path), Wanted("a path")

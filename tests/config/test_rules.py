@@ -48,6 +48,8 @@ REFUSED_WITH_DHP = [
     ("--dhp-static-degree 2", "set --dhp-solver to static"),
     ("--dhp-solver fast", "give one of default, paper, static"),
     ("--dhp-max-tokens-per-rank 0", "is 0: give a whole number from 1 to"),
+    ("--dhp-recompute full", "give one of auto, off"),
+    ("--dhp-recompute auto --recompute-granularity full", "cannot be used with --dhp-recompute auto"),
     ("--dhp-solvr paper", "--dhp-solver"),
     ("--dhp-kernel flash9", "torch-flash"),
     ("--context-parallel-size 2 --context-parallel-algo ulysses_cp_algo", "MindSpeed"),
@@ -116,6 +118,20 @@ def test_the_trap_is_refused_under_optimisation_and_without_torch():
     code += "sys.exit(status + 10 * ('torch' in sys.modules))"
     flags = f"check {CP4} --cp-comm-type a2a+p2p".split()
     assert subprocess.run([sys.executable, "-O", "-c", code, *flags], capture_output=True, timeout=60).returncode == 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "megatron_recomputes", "planned"),
+    [
+        ({}, False, True),
+        ({}, True, False),
+        ({"max_tokens_per_rank": 64}, False, False),
+        ({"max_tokens_per_rank": 64, "recompute": "auto"}, False, True),
+        ({"recompute": "off"}, False, False),
+    ],
+)
+def test_recompute_is_planned_unless_the_job_has_settled_its_memory(settings, megatron_recomputes, planned):
+    assert megatron_dhp.DHPConfig(**settings).plans_recompute(megatron_recomputes) is planned
 
 
 def test_no_feature_is_listed_twice():

@@ -21,8 +21,8 @@ def test_a_recipe_equals_the_flags_that_it_stands_for(parse):
         --group-query-attention --num-query-groups 8 --normalization RMSNorm --swiglu --disable-bias-linear
         --untie-embeddings-and-output-weights --position-embedding-type rope --rotary-base 500000 --use-rope-scaling
         --rope-scaling-factor 8 --seq-length 131072 --max-position-embeddings 131072 --hidden-dropout 0
-        --attention-dropout 0 --tensor-model-parallel-size 2 --sequence-parallel --recompute-granularity full
-        --recompute-method uniform --recompute-num-layers 1 --calculate-per-token-loss --train-iters 1000
+        --attention-dropout 0 --tensor-model-parallel-size 2 --sequence-parallel
+        --calculate-per-token-loss --train-iters 1000
         --global-batch-size 128 --micro-batch-size 1 --lr 5e-6 --min-lr 5e-7 --use-distributed-optimizer
         --lr-decay-style cosine --lr-warmup-fraction 0.03 --bf16 --save-interval 200 --log-interval 1
         --overlap-grad-reduce --overlap-param-gather --distributed-timeout-minutes 30
@@ -45,9 +45,15 @@ def test_later_recipes_win_and_flags_win_over_all(parse, recipe):
     assert not parse("--dhp-config", first, "--dhp-config", "dhp.enabled=false").dhp
 
 
-def test_a_flag_withdraws_what_it_contradicts(parse):
+def test_a_bare_off_is_the_word(parse, recipe):
+    assert parse("--dhp-config", recipe("dhp:\n  recompute: off\n")).dhp_recompute == "off"
+    assert parse("--dhp-config", "dhp.recompute=off").dhp_recompute == "off"
+
+
+def test_a_flag_withdraws_what_it_contradicts(parse, recipe):
+    full = recipe("model: {recompute_granularity: full, recompute_method: uniform, recompute_num_layers: 1}")
     flags = "--fp16 --train-samples 64 --lr-warmup-samples 8 --recompute-granularity selective --cp-comm-type p2p"
-    args = parse("--dhp-config", "qwen3-vl-8b", "--dhp-config", "static-a2a-p2p", *flags.split())
+    args = parse("--dhp-config", "qwen3-vl-8b", "--dhp-config", "static-a2a-p2p", "--dhp-config", full, *flags.split())
     assert args.fp16 and not args.bf16
     assert args.train_iters is args.lr_warmup_fraction is args.recompute_method is None
     assert args.hierarchical_context_parallel_sizes is None
