@@ -90,9 +90,10 @@ def main() -> None:
             cases: dict[str, tuple[int, Callable[[], object]]] = {"unsplit": (1, unsplit)}
             for pool in pools:
                 for a2a in sorted({1, math.gcd(pool.size, kv_heads)}):
-                    step = heads.training_step(*ours(lengths, pool.view(range(pool.size), a2a), kernel))
-                    runs_here = pool is real or real.rank == 0
-                    cases[f"a2a {a2a} x ring {pool.size // a2a}"] = pool.size, step if runs_here else rest
+                    group, runs_here = pool.view(range(pool.size), a2a), pool is real or real.rank == 0
+                    for schedule in ("ring", "exchange") if group.ring > 2 else ("ring",):
+                        step = heads.training_step(*ours(lengths, group, kernel, schedule == "exchange"))
+                        cases[f"a2a {a2a} x {schedule} {group.ring}"] = pool.size, step if runs_here else rest
             # The cases take turns, so that a change in the machine's load reaches all of them.
             rounds = [[measure(work, device) for _, work in cases.values()] for _ in range(arguments.repeats + 1)][1:]
             if real.rank:
@@ -105,7 +106,7 @@ def main() -> None:
                 )
                 milliseconds = statistics.median(times[index][0] for times in rounds) * 1e3
                 by_processor = f"  ({processor:.1%} by processor time)" if device.type == "cpu" else ""
-                print(f"  {name:18} {milliseconds:9.2f} ms  {wall:7.1%} of {ranks} x unsplit{by_processor}", flush=True)
+                print(f"  {name:20} {milliseconds:9.2f} ms  {wall:7.1%} of {ranks} x unsplit{by_processor}", flush=True)
     dist.destroy_process_group()
 
 

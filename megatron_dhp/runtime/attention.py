@@ -13,11 +13,16 @@ from megatron_dhp.errors import DHPError
 from megatron_dhp.runtime.all_to_all import HeadExchange
 from megatron_dhp.runtime.device import upload
 from megatron_dhp.runtime.groups import GroupView
-from megatron_dhp.runtime.kernels.base import BlockKernel
+from megatron_dhp.runtime.kernels.base import MOST_SEGMENT_ROWS, BlockKernel
 from megatron_dhp.runtime.layout import PackLayout
-from megatron_dhp.runtime.ring import Ring
+from megatron_dhp.runtime.schedule import Schedule
 
 _ALIGNMENT_BYTES = 16
+
+
+def suits_one_exchange(group: GroupView) -> bool:
+    """Whether this rank's ring would save kernel calls by it, and has all its pairs connected since start-up."""
+    return group.ring > 2 and len({group.pool.node_of[rank] for rank in group.levels()[1].ranks}) == 1
 
 
 class AttentionPack:
@@ -41,9 +46,11 @@ class AttentionPack:
         self._padding = upload(padding, group.device) if padding.size else None
         self._heads = HeadExchange(lengths, a2a_group) if group.a2a > 1 else None
         if one_exchange is None:
-            one_exchange = group.ring > 2 and len({group.pool.node_of[rank] for rank in ring_group.ranks}) == 1
-        self._one_exchange = one_exchange
-        self._ring = Ring(lengths * group.a2a, ring_group)
+            one_exchange = suits_one_exchange(group)
+        # Beside a sample whose gathered keys are too many for one call, the ring's steps cost nothing.
+        gathered = int(lengths.max()) * group.a2a * (group.ring - 1)
+        self._one_exchange = bool(one_exchange) and 0 < gathered <= MOST_SEGMENT_ROWS
+        self._schedule = Schedule(lengths * group.a2a, ring_group, one_exchange=self._one_exchange)
 
     @property
     def layout(self) -> PackLayout:
@@ -123,7 +130,7 @@ class _PackedAttention(torch.autograd.Function):
             q, k, v, out = exchanged or (*pack._to_ring((q, k, v)), result)
         else:
             q, k, v = pack._to_ring((q, k, v))
-            out, lse = pack._ring.forward(q, k, v, kernel, scale)
+            out, lse = pack._schedule.forward(q, k, v, kernel, scale)
             (result,) = pack._from_ring([out])
             if kept:
                 kept._put(pack, result, lse, *((q, k, v, out) if pack._heads else ()))
@@ -139,7 +146,7 @@ class _PackedAttention(torch.autograd.Function):
         # Reading these may recompute the forward pass, which communicates: it must precede our own transfers.
         q, k, v, out, lse = ctx.saved_tensors
         (dout,) = pack._to_ring([dout])
-        gradients = pack._ring.backward(dout.contiguous(), (q, k, v, out[: len(q)], lse), kernel, scale)
+        gradients = pack._schedule.backward(dout.contiguous(), (q, k, v, out[: len(q)], lse), kernel, scale)
         return *pack._from_ring(gradients), None, None, None, None
 
 

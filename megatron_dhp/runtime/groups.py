@@ -68,11 +68,11 @@ class RankPool:
                 by_node.setdefault(nodes[rank], []).append(rank)
             for members in by_node.values():
                 if len(members) > 1:
-                    node_link = Communicator.create(members, device, timeout) or node_link
+                    node_link = Communicator.create(members, device, timeout, all_pairs=True) or node_link
             if len(by_node) > 1:
                 pool_link = Communicator.create(pool, device, timeout) or pool_link
         for link in filter(None, (node_link, pool_link)):
-            link.warm(all_pairs=link is node_link)
+            link.warm()
         numbers: dict[int, int] = {}
         node_of = [numbers.setdefault(nodes[rank], len(numbers)) for rank in own]
         return cls(own, own.index(me), node_of, device, node_link, pool_link)

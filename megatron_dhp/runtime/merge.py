@@ -11,9 +11,13 @@ from torch import Tensor
 logger = logging.getLogger(__name__)
 
 
+def wide_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
 def widened(tensor: Tensor) -> Tensor:
     """A contiguous tensor of at least fp32 to accumulate into. It is `tensor` itself where that will do."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32)).contiguous()
+    return tensor.to(wide_type(tensor.dtype)).contiguous()
 
 
 def merge_(out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Tensor, rows: Tensor | None = None) -> None:
@@ -26,7 +30,9 @@ def merge_(out: Tensor, lse: Tensor, block_out: Tensor, block_lse: Tensor, rows:
         out.index_copy_(0, rows, some_out)
         lse.index_copy_(1, rows, some_lse)
     else:
-        out.copy_(widened(out).lerp_(widened(block_out), torch.sigmoid(block_lse - lse).T.unsqueeze(-1)))
+        merged = widened(out).lerp_(block_out.to(wide_type(out.dtype)), torch.sigmoid(block_lse - lse).T.unsqueeze(-1))
+        if merged is not out:
+            out.copy_(merged)
         lse.copy_(torch.logaddexp(lse, block_lse))
 
 

@@ -14,7 +14,7 @@ from megatron_dhp.errors import DHPError
 from megatron_dhp.runtime.device import backend_for, synchronize
 
 # NCCL divides its channels by the number of peers that a rank might address at once, by default all of them.
-# A rank here has two ring neighbours, or the peers of one all-to-all.
+# Across nodes a rank has two ring neighbours, or the peers of one all-to-all. Within a node it may address all.
 _CONCURRENT_PEERS = 8
 
 GROUP_DESCRIPTION = "MEGATRON_DHP"
@@ -45,27 +45,32 @@ class Transport(Protocol):
 class Communicator:
     """A real process group that carries nothing but our transfers."""
 
-    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
-        self.group, self.device = group, device
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, *, all_pairs: bool) -> None:
+        self.group, self.device, self._all_pairs = group, device, all_pairs
         self._rank = dist.get_rank()
         self._batched = _batching_wanted()
 
     @classmethod
-    def create(cls, ranks: Sequence[int], device: torch.device, timeout: timedelta | None) -> "Communicator | None":
-        """Every rank of the job calls this, in one order. Those outside `ranks` get None."""
-        backend = backend_for(device.type)
-        options = _options(backend, len(ranks))
-        group = dist.new_group(list(ranks), timeout, backend, options, group_desc=GROUP_DESCRIPTION)
-        return cls(group, device) if isinstance(group, dist.ProcessGroup) else None
+    def create(
+        cls, ranks: Sequence[int], device: torch.device, timeout: timedelta | None, *, all_pairs: bool = False
+    ) -> "Communicator | None":
+        """Every rank of the job calls this, in one order. Those outside `ranks` get None.
 
-    def warm(self, *, all_pairs: bool) -> None:
+        With `all_pairs` it is made for ranks that address all the others at once.
+        """
+        backend = backend_for(device.type)
+        options = _options(backend, few_peers=not all_pairs and len(ranks) > _CONCURRENT_PEERS)
+        group = dist.new_group(list(ranks), timeout, backend, options, group_desc=GROUP_DESCRIPTION)
+        return cls(group, device, all_pairs=all_pairs) if isinstance(group, dist.ProcessGroup) else None
+
+    def warm(self) -> None:
         """Connect neighbours, or all pairs, now: a connection takes device memory that training may not leave."""
         token = torch.ones(1, device=self.device)
         # NCCL allows a batch among some members only after a collective of all of them.
         dist.all_reduce(token, group=self.group)
         ranks = dist.get_process_group_ranks(self.group)
         index = ranks.index(self._rank)
-        for shift in range(1, len(ranks) if all_pairs else 2):
+        for shift in range(1, len(ranks) if self._all_pairs else 2):
             following, preceding = ranks[(index + shift) % len(ranks)], ranks[index - shift]
             self.start({following: token}, {preceding: torch.empty_like(token)}).wait()
         synchronize(self.device)
@@ -95,14 +100,14 @@ def _batching_wanted() -> bool:
     return mode == "batched"
 
 
-def _options(backend: str, size: int) -> object:
+def _options(backend: str, *, few_peers: bool = False) -> object:
     if backend == "hccl":
         return _hccl_options()
     if backend != "nccl":
         return None
     # A transfer must get its few multiprocessors while an attention kernel fills the device.
     options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-    if size > _CONCURRENT_PEERS and hasattr(options.config, "max_p2p_peers"):
+    if few_peers and hasattr(options.config, "max_p2p_peers"):
         options.config.max_p2p_peers = _CONCURRENT_PEERS
     return options
 

@@ -39,22 +39,31 @@ def cases(report, check, status):
 
 def two_nodes():
     os.environ.update(NCCL_DEBUG="WARN", NCCL_NET_AUTH="private", NCCL_COMM_ID="private:1", NCCL_ALGO="/private")
-    sys.modules["megatron_dhp.runtime.groups"]._machine_name = lambda: f"node{dist.get_rank() // 2}"
+    sys.modules["megatron_dhp.runtime.groups"]._machine_name = lambda: f"node{dist.get_rank() // 3}"
 
 
 def test_a_sound_cluster_passes(tmp_path):
     statuses, output, report = verify(tmp_path, 4, prepare=two_nodes)
     assert statuses == [0] * 4 and "PASSED" in output and "kernel cpu" in output
-    assert (report["version"], report["passed"], report["node_of_rank"]) == (1, True, [0, 0, 1, 1])
-    assert len(cases(report, "attention", "ok")) == 6 and "group of 4, a2a 2 x ring 2" in output
+    assert (report["version"], report["passed"], report["node_of_rank"]) == (1, True, [0, 0, 0, 1])
+    assert len(cases(report, "attention", "ok")) == 7 and "group of 4, a2a 2 x ring 2" in output
+    assert [case for case in cases(report, "attention", "ok") if "exchange" in case] == [
+        "group of 3, a2a 1 x exchange 3"
+    ]
     assert cases(report, "link", "measured") == ["within a node", "between nodes", "a ring of all ranks"]
     assert len(cases(report, "speed", "measured")) == 5 and cases(report, "control", "ok")
     assert report["settings"]["NCCL_DEBUG"] == "WARN" and "private" not in json.dumps(report)
 
 
+def test_both_schedules_are_timed_within_a_node(tmp_path):
+    statuses, _, report = verify(tmp_path, 3, "--max-shapes", "1")
+    both = ["group of 3, a2a 1 x ring 3", "group of 3, a2a 1 x exchange 3"]
+    assert statuses == [0] * 3 and cases(report, "attention", "ok") == cases(report, "speed", "measured")[-2:] == both
+
+
 def test_attention_without_communication_is_caught(tmp_path):
     statuses, output, report = verify(tmp_path, 2, "--no-communication", "--skip-speed")
-    assert statuses == [1, 1] and "FAILED: 6 of 8 checks" in output and report["passed"] is False
+    assert statuses == [1, 1] and "FAILED: 7 of 9 checks" in output and report["passed"] is False
     assert cases(report, "attention", "FAILED") == ["group of 2, a2a 1 x ring 2", "group of 2, a2a 2 x ring 1"]
 
 
@@ -86,7 +95,7 @@ def test_a_crash_without_torchrun_still_leaves_a_report(tmp_path):
     assert "private-host" in output and report["findings"][-1]["detail"] == "TypeError (connection reset)"
     assert not re.search("private|192|/|new folder", json.dumps(report)) and "verify.checks:" in report["traceback"]
     assert statuses == [1] and not report["finished"] and "TypeError" in report["traceback"]
-    assert len(cases(report, "one device", "ok")) == 3 and cases(report, "attention", "skipped")
+    assert len(cases(report, "one device", "ok")) == 4 and cases(report, "attention", "skipped")
 
 
 def test_a_kernel_that_cannot_run_fails_on_every_rank(tmp_path):

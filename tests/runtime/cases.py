@@ -16,10 +16,11 @@ CPU = torch.device("cpu")
 ACCELERATOR = None if accelerator() == "cpu" else torch.device(accelerator(), 0)
 needs_accelerator = pytest.mark.skipif(ACCELERATOR is None, reason="needs a GPU or an NPU")
 needs_cuda = pytest.mark.skipif(accelerator() != "cuda", reason="needs an NVIDIA GPU")
+both_schedules = pytest.mark.parametrize("one_exchange", [False, True], ids=["ring", "exchange"])
 
 MANY_SHORT = tuple(np.random.default_rng(0).integers(1, 40, 40).tolist())
 
-# Sample lengths, a2a, ring.
+# Sample lengths, a2a, ring, and whether the ring runs as one exchange.
 SUITE = {
     "a group of one": ((5, 1, 130, 64, 64), 1, 1),
     "a ring of two": ((129, 3, 300), 1, 2),
@@ -32,6 +33,11 @@ SUITE = {
     "2 x 3": ((24, 36), 2, 3),
     "many short samples alone": (MANY_SHORT, 1, 1),
     "many short samples on a ring": ((*MANY_SHORT, 260), 1, 3),
+    "an exchange of two": ((129, 3, 30), 1, 2, True),
+    "an exchange of 2 tokens on 5 ranks": ((2,), 1, 5, True),
+    "an exchange with one row in every chunk": ((6, 5, 6, 4), 1, 3, True),
+    "an exchange of uneven samples": ((3, 1100, *MANY_SHORT[:12], 97), 1, 4, True),
+    "2 x an exchange of 3": ((24, 37, 5), 2, 3, True),
 }
 
 
@@ -40,13 +46,13 @@ def reference_for(lengths, dtype, device, heads=8, kv_heads=4, head_dim=16):
     return Reference(lengths, heads=heads, kv_heads=kv_heads, head_dim=head_dim, dtype=dtype, device=device, scale=0.2)
 
 
-def assert_parity(kernel, lengths, a2a, ring, **heads):
+def assert_parity(kernel, lengths, a2a, ring, one_exchange=False, **heads):
     """Run a whole group on the kernel's device, with NaN in the padding, and compare with unsplit attention."""
     workload = kernel.workload
     reference = reference_for(tuple(lengths), workload.dtype, workload.device, head_dim=workload.head_dim, **heads)
 
     def member(pool):
-        return attention_errors(reference, pool.view(range(pool.size), a2a), kernel.for_small_blocks())
+        return attention_errors(reference, pool.view(range(pool.size), a2a), kernel.for_small_blocks(), one_exchange)
 
     errors = on_threads(member, math.prod((a2a, ring)), workload.device)
     faults = reference.faults(np.max(errors, axis=0))

@@ -198,15 +198,15 @@ def test_misuse_is_named(misuse, message):
 def test_hccl_buffer_size_reaches_torch_npu(monkeypatch):
     c10d = SimpleNamespace(ProcessGroupHCCL=SimpleNamespace(Options=SimpleNamespace))
     monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(_C=SimpleNamespace(_distributed_c10d=c10d)))
-    assert transport._options("hccl", 8) is None
+    assert transport._options("hccl") is None
     monkeypatch.setenv("MEGATRON_DHP_HCCL_BUFFER_MB", "64")
-    assert transport._options("hccl", 8).hccl_config == {"hccl_buffer_size": 64}
+    assert transport._options("hccl").hccl_config == {"hccl_buffer_size": 64}
     monkeypatch.setenv("MEGATRON_DHP_HCCL_BUFFER_MB", "64MB")
     with pytest.raises(DHPError, match="'64MB' is no size"):
-        transport._options("hccl", 8)
+        transport._options("hccl")
 
 
 @pytest.mark.skipif(not dist.is_nccl_available(), reason="torch was built without NCCL")
 def test_nccl_accepts_our_options():
-    options = transport._options("nccl", 512)
+    options = transport._options("nccl", few_peers=True)
     assert options.is_high_priority_stream and getattr(options.config, "max_p2p_peers", 8) == 8

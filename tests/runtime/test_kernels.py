@@ -208,15 +208,15 @@ def test_a_release_without_a_parameter_is_passed_over(choose):
     ("kind", "dtype"),
     [(TorchFlashKernel, torch.bfloat16), (TorchCudnnKernel, torch.float16), (EfficientKernel, torch.float32)],
 )
-@pytest.mark.parametrize(("a2a", "ring"), [(1, 1), (2, 3)])
-def test_cuda_calls_fit_torchs_schemas_and_read_no_value(monkeypatch, kind, dtype, a2a, ring):
+@pytest.mark.parametrize(("a2a", "ring", "one_exchange"), [(1, 1, False), (2, 3, False), (2, 3, True)])
+def test_cuda_calls_fit_torchs_schemas_and_read_no_value(monkeypatch, kind, dtype, a2a, ring, one_exchange):
     """Meta tensors have shapes but no values, so a read by the host raises."""
     meta, size = torch.device("meta"), a2a * ring
     doubles.install(monkeypatch, {})
     monkeypatch.setattr(kind, "device_type", "meta")
     kernel = kind(Workload(device=meta, dtype=dtype, head_dim=64)).for_small_blocks()
     layout = PackLayout((*MANY_SHORT, 1700), size, size // 2, 8)
-    pack = AttentionPack(layout, cut_off_pool(size // 2, size, meta).view(range(size), a2a))
+    pack = AttentionPack(layout, cut_off_pool(size // 2, size, meta).view(range(size), a2a), one_exchange)
     qkv = [torch.empty(layout.rows, heads, 64, dtype=dtype, device=meta, requires_grad=True) for heads in (8, 2, 2)]
     out = packed_attention(*qkv, pack, kernel=kernel)
     results = [out, *torch.autograd.grad(out, qkv, torch.empty_like(out))]

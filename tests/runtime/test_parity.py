@@ -13,7 +13,16 @@ from megatron_dhp.runtime.kernels.trial import trial_faults
 from megatron_dhp.runtime.layout import PackLayout
 from megatron_dhp.runtime.reference import unsplit_attention
 from megatron_dhp.tools.verify.stand_ins import on_threads
-from tests.runtime.cases import ACCELERATOR, CPU, SUITE, assert_parity, needs_accelerator, needs_cuda, reference_for
+from tests.runtime.cases import (
+    ACCELERATOR,
+    CPU,
+    SUITE,
+    assert_parity,
+    both_schedules,
+    needs_accelerator,
+    needs_cuda,
+    reference_for,
+)
 from tests.runtime.doubles import ADAPTERS, doubled_kernel
 
 DEVICE_KERNELS = [
@@ -56,12 +65,14 @@ def test_random_packs_and_shapes(seed):
     a2a, ring = int(random.integers(1, 4)), int(random.integers(1, 6))
     kv_heads = a2a * int(random.integers(1, 3))
     kernel = select_kernel(device=CPU, dtype=torch.float64, head_dim=int(random.choice([3, 8])))
-    assert_parity(kernel, lengths, a2a, ring, heads=kv_heads * int(random.integers(1, 4)), kv_heads=kv_heads)
+    heads = kv_heads * int(random.integers(1, 4))
+    for one_exchange in (False, True):
+        assert_parity(kernel, lengths, a2a, ring, one_exchange, heads=heads, kv_heads=kv_heads)
 
 
-@pytest.mark.parametrize("ring", [8, 24])
-def test_long_rings_keep_their_precision_in_bf16(ring):
-    assert_parity(select_kernel(device=CPU, dtype=torch.bfloat16, head_dim=16), (384, 50), 1, ring)
+@pytest.mark.parametrize(("ring", "one_exchange"), [(8, False), (24, False), (16, True)])
+def test_long_rings_keep_their_precision_in_bf16(ring, one_exchange):
+    assert_parity(select_kernel(device=CPU, dtype=torch.bfloat16, head_dim=16), (384, 50), 1, ring, one_exchange)
 
 
 def test_cpu_kernel_without_shared_kv_heads(monkeypatch):
@@ -113,8 +124,9 @@ def test_device(case, name, dtype):
 @needs_accelerator
 @pytest.mark.parametrize(("name", "dtype"), DEVICE_KERNELS, ids=str)
 @pytest.mark.parametrize(("head_dim", "a2a", "ring"), [(128, 1, 8), (128, 2, 3), (80, 1, 2), (256, 1, 3), (16, 1, 12)])
-def test_device_on_long_samples(name, dtype, head_dim, a2a, ring):
-    assert_parity(device_kernel(name, dtype, head_dim), (4099, 17, 1500), a2a, ring, heads=8, kv_heads=2)
+@both_schedules
+def test_device_on_long_samples(name, dtype, head_dim, a2a, ring, one_exchange):
+    assert_parity(device_kernel(name, dtype, head_dim), (4099, 17, 1500), a2a, ring, one_exchange, heads=8, kv_heads=2)
 
 
 @needs_cuda

@@ -89,7 +89,8 @@ def train(device_type, steps):
             packs = []
             for _ in range(random.integers(1, 5)):
                 group, lengths = own_view(pool, random_groups(random, POOL)), random.integers(1, 30, (POOL, 3))
-                packs.append(AttentionPack(PackLayout(lengths[group.ranks[0]], group.size(), group.rank()), group))
+                layout = PackLayout(lengths[group.ranks[0]], group.size(), group.rank())
+                packs.append(AttentionPack(layout, group, one_exchange=bool(random.integers(2))))
             one_forward_one_backward(stage, packs, pipeline, device)
             for weight in stage.weights:
                 assert weight.grad.isfinite().all()

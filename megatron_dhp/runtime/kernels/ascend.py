@@ -8,13 +8,13 @@ from torch import Tensor
 
 from megatron_dhp.errors import DHPError
 from megatron_dhp.runtime.device import upload
-from megatron_dhp.runtime.kernels.base import Block, BlockKernel, Gradients, Workload
+from megatron_dhp.runtime.kernels.base import MOST_SEGMENT_ROWS, Block, BlockKernel, Gradients, Workload
 from megatron_dhp.runtime.kernels.vendor import load
 from megatron_dhp.runtime.layout import starts_of
 
 # The documented limits of one call are "1K" and "1M"; these are their smaller readings.
 _MOST_SEGMENTS = 1000
-_MOST_ROWS = 1_000_000
+_MOST_ROWS = MOST_SEGMENT_ROWS
 _MASK_SIZE = 2048
 _STATISTIC_COPIES = 8
 _UNMASKED, _CAUSAL = 0, 3

@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 Gradients = tuple[Tensor, Tensor, Tensor]
 
+MOST_SEGMENT_ROWS = 1_000_000  # what every kernel takes; Ascend's takes no more
+
 
 class Block:
     """One kernel call: query segment i attends to key segment i. None is empty, and causal ones are square."""

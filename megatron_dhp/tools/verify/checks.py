@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from megatron_dhp.runtime.attention import suits_one_exchange
 from megatron_dhp.runtime.groups import RankPool
 from megatron_dhp.runtime.kernels import BlockKernel
 from megatron_dhp.runtime.layout import PackLayout
@@ -32,8 +33,8 @@ def from_all_ranks(value: T) -> list[T]:
     return values
 
 
-def _named(shape: Shape) -> str:
-    return f"group of {math.prod(shape)}, a2a {shape[0]} x ring {shape[1]}"
+def _named(shape: Shape, one_exchange: bool) -> str:
+    return f"group of {math.prod(shape)}, a2a {shape[0]} x {'exchange' if one_exchange else 'ring'} {shape[1]}"
 
 
 def _listed(ranks: Sequence[int], most: int = 8) -> str:
@@ -60,14 +61,22 @@ class Checks:
         self.pool, self.heads, self.kernel = pool, heads, kernel
         self.reference = Reference(parity.SAMPLE_LENGTHS, **asdict(heads))
 
-    def _errors(self, shape: Shape, pool: RankPool) -> list[float]:
-        return parity.attention_errors(self.reference, parity.tiled_group(pool, shape), self.kernel.for_small_blocks())
+    def _errors(self, shape: Shape, one_exchange: bool, pool: RankPool) -> list[float]:
+        group, kernel = parity.tiled_group(pool, shape), self.kernel.for_small_blocks()
+        return parity.attention_errors(self.reference, group, kernel, None if one_exchange else False)
+
+    def _schedules(self, shape: Shape) -> list[bool]:
+        """The stepwise ring, and the one exchange if a group of this shape would take it; the others then do not."""
+        group = parity.tiled_group(self.pool, shape)
+        takes_it = group.size() == math.prod(shape) and suits_one_exchange(group)
+        return [False, True] if any(from_all_ranks(takes_it)) else [False]
 
     def one_device(self) -> Iterator[Finding]:
-        """Checks ring and all-to-all steps with no network, so that a fault here is the kernel's."""
-        for shape in [(1, 1), (1, 3), *([(2, 3)] if self.heads.kv_heads % 2 == 0 else [])]:
-            errors = on_threads(partial(self._errors, shape), math.prod(shape), self.pool.device)
-            yield _judged("one device", _named(shape), self.reference, np.max(errors, axis=0).tolist())
+        """Checks both schedules and the all-to-all with no network, so that a fault here is the kernel's."""
+        cases = [((1, 1), False), ((1, 3), False), ((1, 4), True)]
+        for shape, one_exchange in cases + ([((2, 3), False)] if self.heads.kv_heads % 2 == 0 else []):
+            errors = on_threads(partial(self._errors, shape, one_exchange), math.prod(shape), self.pool.device)
+            yield _judged("one device", _named(shape, one_exchange), self.reference, np.max(errors, axis=0).tolist())
 
     def groups(self, most_shapes: int, *, communicate: bool = True) -> Iterator[Finding]:
         """Checks attention and collectives on real groups, over the real links."""
@@ -76,7 +85,9 @@ class Checks:
             return
         pool = self.pool if communicate else cut_off_pool(self.pool.rank, self.pool.size, self.pool.device)
         for shape in parity.shapes_to_check(pool.size, self.heads.kv_heads, most_shapes):
-            yield _judged("attention", _named(shape), self.reference, self._errors(shape, pool))
+            for one_exchange in self._schedules(shape):
+                errors = self._errors(shape, one_exchange, pool)
+                yield _judged("attention", _named(shape, one_exchange), self.reference, errors)
         whole = self.pool.view(range(pool.size))
         faults = sorted({fault for found in from_all_ranks(parity.collective_faults(whole)) for fault in found})
         detail = ", ".join(faults) or "all_reduce, broadcast, all_to_all_single"
@@ -84,7 +95,7 @@ class Checks:
 
     def control(self) -> Iterator[Finding]:
         """Checks that the comparison can fail, on an attention whose communication is off."""
-        errors = self._errors((1, 2), cut_off_pool(1, 2, self.pool.device))
+        errors = self._errors((1, 2), False, cut_off_pool(1, 2, self.pool.device))
         caught = all(from_all_ranks(len(self.reference.faults(errors)) == len(errors)))
         detail = f"{'caught' if caught else 'not caught'}: out is off by {errors[0]:.0e}"
         yield Finding("control", "communication turned off", "ok" if caught else "FAILED", detail)
@@ -130,8 +141,10 @@ class Checks:
         for shape in dict.fromkeys([(1, 1), (1, min(2, size)), (1, size), (a2a, size // a2a)]):
             group = parity.tiled_group(pool, shape)
             full = group.size() == math.prod(shape)
-            step = self.heads.training_step(*speed.ours([tokens], group, self.kernel)) if full else speed.rest
-            yield timed(_named(shape), math.prod(shape), max(from_all_ranks(speed.seconds_of(step, pool.device))))
+            for one_exchange in self._schedules(shape):
+                attention = speed.ours([tokens], group, self.kernel, None if one_exchange else False)
+                seconds = speed.seconds_of(self.heads.training_step(*attention) if full else speed.rest, pool.device)
+                yield timed(_named(shape, one_exchange), math.prod(shape), max(from_all_ranks(seconds)))
         yield from self._transformer_engine(size, tokens, timed)
 
     def _transformer_engine(

@@ -51,12 +51,15 @@ def shard(tensors: Sequence[Tensor], layout: PackLayout) -> list[Tensor]:
     return [tensor[source].masked_fill_((source < 0)[:, None, None], torch.nan) for tensor in tensors]
 
 
-def attention_errors(reference: Reference, group: GroupView, kernel: BlockKernel, multiple: int = 4) -> list[float]:
+def attention_errors(
+    reference: Reference, group: GroupView, kernel: BlockKernel, one_exchange: bool | None = None
+) -> list[float]:
     """The errors of (out, dq, dk, dv) on this member's rows. Anything not finite in the padding counts as infinite."""
-    layout = PackLayout(reference.lengths, group.size(), group.rank(), multiple)
+    layout = PackLayout(reference.lengths, group.size(), group.rank(), multiple=4)
     *qkv, dout = shard(reference.inputs, layout)
     q, k, v = (tensor.requires_grad_() for tensor in qkv)
-    out = packed_attention(q, k, v, AttentionPack(layout, group), scale=reference.scale, kernel=kernel)
+    pack = AttentionPack(layout, group, one_exchange)
+    out = packed_attention(q, k, v, pack, scale=reference.scale, kernel=kernel)
     results = [result.detach().cpu() for result in (out, *torch.autograd.grad(out, qkv, dout))]
     source = torch.from_numpy(layout.source())
     errors = reference.errors([result[source >= 0] for result in results], source[source >= 0])

@@ -69,9 +69,11 @@ def ring_bytes_per_second(group: GroupView, message_bytes: int, hops: int = 4) -
     return hops * outgoing.nbytes / seconds_of(circulate, group.device)
 
 
-def ours(lengths: Sequence[int], group: GroupView, kernel: BlockKernel) -> tuple[Attend, int]:
+def ours(
+    lengths: Sequence[int], group: GroupView, kernel: BlockKernel, one_exchange: bool | None = None
+) -> tuple[Attend, int]:
     """Our attention over a pack, and the rows that this rank gives it."""
-    pack = AttentionPack(PackLayout(lengths, group.size(), group.rank()), group)
+    pack = AttentionPack(PackLayout(lengths, group.size(), group.rank()), group, one_exchange)
     return lambda q, k, v: packed_attention(q, k, v, pack, kernel=kernel), pack.layout.rows
 
 

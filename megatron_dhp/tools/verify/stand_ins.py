@@ -68,7 +68,9 @@ def on_threads(work: Callable[[RankPool], T], size: int, device: torch.device) -
 class _EchoLink:
     def start(self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]) -> Transfer:
         for sent, target in zip(sends.values(), receives.values(), strict=True):
-            target.copy_(sent)
+            # In the one exchange a member may get twice or half of what it sends.
+            for piece in target.view(-1).split(sent.numel()):
+                piece.copy_(sent.view(-1)[: len(piece)])
         return Transfer()
 
 
