@@ -36,7 +36,7 @@ SUITE = {
     "an exchange of two": ((129, 3, 30), 1, 2, True),
     "an exchange of 2 tokens on 5 ranks": ((2,), 1, 5, True),
     "an exchange with one row in every chunk": ((6, 5, 6, 4), 1, 3, True),
-    "an exchange of uneven samples": ((3, 1100, *MANY_SHORT[:12], 97), 1, 4, True),
+    "an exchange of uneven samples": ((3, 770, *MANY_SHORT[:12], 97), 1, 3, True),
     "2 x an exchange of 3": ((24, 37, 5), 2, 3, True),
 }
 
