@@ -9,7 +9,7 @@ from megatron_dhp.config.dhp import DHPConfig
 from megatron_dhp.engine.calibration.run import calibrate
 from megatron_dhp.engine.communicators import Communicators
 from megatron_dhp.engine.model import HostModel
-from megatron_dhp.planner import Problem
+from megatron_dhp.planner import ModelShape, Problem
 from megatron_dhp.planner.profile import Profile, check_destination
 from megatron_dhp.runtime.kernels import BlockKernel
 
@@ -37,14 +37,14 @@ def obtain_profile(
     if config.profile and not config.calibrates:
         profile = job.gather(job.together(lambda: Profile.load(path) if path else blank))[0]
         profile.check_matches(blank, config.profile)
-        return profile
+        return profile.for_split_of(blank)
     job.together(lambda: check_destination(path) if path else None)
     profile = calibrate(job, model, kernel, problem, blank, needs_budget=config.max_tokens_per_rank is None)
     job.together(lambda: profile.save(path) if path else None)
     return profile
 
 
-def describe_profile(config: DHPConfig, profile: Profile) -> list[str]:
+def describe_profile(config: DHPConfig, profile: Profile, shape: ModelShape) -> list[str]:
     """Lines for the log."""
     quality = profile.quality
     origin = "now" if config.calibrates else "earlier"
@@ -57,6 +57,11 @@ def describe_profile(config: DHPConfig, profile: Profile) -> list[str]:
         )
     if quality.get("noise", 0) > _MUCH_NOISE and quality.get("error", 1) > _MUCH_ERROR:
         lines.append("warning: the timings were noisy, so plans may be unbalanced: calibrate again on idle machines")
+    if profile.shape.full_logits and not shape.full_logits:
+        lines.append(
+            "costs: the profile was measured with logits for every row, so it predicts too much time and memory, and "
+            "plans use no one exchange: calibrate again to gain from both"
+        )
     if "seconds_per_patch" in quality.get("estimated", ()):
         lines.append("costs: no frame was timed, so the vision encoder's cost is scaled from its dimensions")
     return lines

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from megatron_dhp.batch.steps import NamedSize, StepPlanner, StepSource
 from megatron_dhp.config.dhp import DHPConfig, flag_and_key
-from megatron_dhp.config.rules import validate
+from megatron_dhp.config.rules import own_memory_setting, validate
 from megatron_dhp.config.unsupported import balance_losses
 from megatron_dhp.engine import profiles
 from megatron_dhp.engine.communicators import Communicators
@@ -22,8 +22,9 @@ from megatron_dhp.mcore.attention import DHPAttention
 from megatron_dhp.mcore.experts import prepare_experts
 from megatron_dhp.mcore.patching import Patches
 from megatron_dhp.mcore.rotary import rotate_by_row
-from megatron_dhp.planner import CostModel, Problem, builder, check_fit, match_device
+from megatron_dhp.planner import CostModel, ModelShape, Problem, builder, check_fit, match_device
 from megatron_dhp.planner.builder import BudgetOrigin, Parallelism, build_problem
+from megatron_dhp.planner.devices import describe_estimate
 from megatron_dhp.planner.memory import DeviceMemory
 from megatron_dhp.runtime.device import leave_job
 from megatron_dhp.runtime.kernels import BlockKernel, select_kernel
@@ -110,8 +111,9 @@ def _pose_problem(
     config: DHPConfig, communicators: Communicators, model: HostModel, data: TrainingData, kernel: BlockKernel
 ) -> tuple[Problem, list[str]]:
     """The problem, and lines for the log. All pools must make one plan, so what ranks see is merged over the job."""
+    model = replace(model, shape=_shape_as_built(communicators, model))
     device, shape, given = profiles.device_name(communicators), model.shape, config.max_tokens_per_rank
-    entry, recognised = match_device(device)
+    entry = match_device(device)[0]
     parallelism, memory = _parallelism(config, communicators, model), least_memory(model, communicators)
     has_profile = config.calibrates or config.profile
     # A profile may bring a budget where the estimate finds no room, so memory is asked only once that is known.
@@ -128,23 +130,45 @@ def _pose_problem(
         problem = build_problem(shape, parallelism, entry, budget, profile)
     lines = [f"token budget: {budget.tokens} a rank, {budget.origin.value}"]
     if profile is None:
-        guess = "" if recognised else f", which stands in for {device}"
-        lines.append(
-            f"costs: not measured; estimated from the model's dimensions and the device table's {entry}{guess}"
-        )
-        return problem, lines
+        return _with_logits_priced(problem, shape), [*lines, *describe_estimate(device)]
     if budget.origin is BudgetOrigin.MEASURED and shape.vision:
         lines[0] += f"; a patch counts as {problem.cost.tokens_per_patch:.2f} tokens"
-    if given and memory and (safe := builder.measured_budget(profile, memory)) is not None and given > safe:
+    if given and memory and (safe := builder.measured_budget(shape, profile, memory)) is not None and given > safe:
         lines.append(f"warning: by measured memory only {safe} tokens a rank are safe, so memory may run out")
-    return problem, [*lines, *profiles.describe_profile(config, profile)]
+    return problem, [*lines, *profiles.describe_profile(config, profile, shape)]
+
+
+def _shape_as_built(communicators: Communicators, model: HostModel) -> ModelShape:
+    """The model's shape, with what only its modules show."""
+    chunks = [language_model_of(chunk).decoder.layers for chunk in model.chunks]
+    # A fused projection holds the weight of the norm before it.
+    projections = [getattr(layer.self_attention, "linear_qkv", None) for layers in chunks for layer in layers]
+    fused = all(communicators.gather(all(hasattr(each, "layer_norm_weight") for each in projections)))
+    spared = 0
+    if model.shape.recompute and model.config.recompute_method == "block":
+        spared = sum(max(0, len(layers) - model.config.recompute_num_layers) for layers in chunks)
+    return replace(model.shape, fused_layers=fused, spared_layers=sum(_by_stage(communicators, model, spared)))
+
+
+def _by_stage(communicators: Communicators, model: HostModel, count: int) -> list[int]:
+    return [count for _, count in sorted(dict(communicators.gather((model.groups.pp.rank(), count))).items())]
+
+
+def _with_logits_priced(problem: Problem, shape: ModelShape) -> Problem:
+    """An output layer that is not ours works on every row, supervised or not."""
+    if not shape.full_logits:
+        return problem
+    per_token = problem.cost.seconds_per_token + problem.cost.seconds_per_supervised_token
+    return replace(problem, cost=replace(problem.cost, seconds_per_token=per_token, seconds_per_supervised_token=0.0))
 
 
 def _parallelism(config: DHPConfig, communicators: Communicators, model: HostModel) -> Parallelism:
-    ddp = model.ddp_config
+    ddp, layers = model.ddp_config, sum(len(language_model_of(chunk).decoder.layers) for chunk in model.chunks)
     return Parallelism(
         pools=sorted(set(communicators.gather(tuple(communicators.pool.node_of)))),
         pipeline_stages=model.config.pipeline_model_parallel_size,
+        stage_layers=_by_stage(communicators, model, layers),
+        plans_recompute=config.plans_recompute(own_memory_setting(model.config) is not None),
         virtual_stages=model.config.virtual_pipeline_model_parallel_size,
         micro_batches_per_wave=model.config.microbatch_group_size_per_vp_stage,
         sequence_parallel=model.config.sequence_parallel,

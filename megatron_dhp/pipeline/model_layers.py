@@ -1,4 +1,7 @@
-"""Layers from a model's config.json or a calibrated profile, for a micro-batch of a given size."""
+"""Layers from a model's config.json or a calibrated profile, for a micro-batch of a given size.
+
+They are priced as stock Megatron runs them: with the logits of every row, and no recompute by plan.
+"""
 
 import os
 from collections.abc import Mapping
@@ -9,8 +12,9 @@ from typing import NamedTuple
 from megatron_dhp.config.values import Amount, Count, PathText, Text, Whole, convert, suggest
 from megatron_dhp.errors import DHPError
 from megatron_dhp.pipeline.problem import MAX_LAYERS, Layer
-from megatron_dhp.planner import DEVICES, CostModel, ModelShape, activation_bytes_per_token, estimate_cost, match_device
-from megatron_dhp.planner.memory import state_bytes
+from megatron_dhp.planner import DEVICES, CostModel, ModelShape, estimate_cost, match_device
+from megatron_dhp.planner.cost import token_seconds
+from megatron_dhp.planner.memory import nominal_bytes_per_token, state_bytes, tokens_per_patch
 from megatron_dhp.planner.models import read_model
 from megatron_dhp.planner.profile import Profile
 
@@ -47,7 +51,7 @@ class _ModelEntry:
 
 class _PricedModel(NamedTuple):
     shape: ModelShape
-    cost: CostModel
+    cost: CostModel  # its seconds_per_token has the output layer in it, and its charge for patches is the nominal one
     device: str  # a key of DEVICES
     experts: int | None
     first_stage_layers: int
@@ -74,11 +78,20 @@ def _priced_model(entry: _ModelEntry, folder: Path) -> _PricedModel:
     if entry.device is None:
         profile = Profile.load(path)
         first_stage_layers = _DEEPSTACK_LAYERS if profile.shape.vision else 1
-        return _PricedModel(
-            profile.shape, profile.cost, match_device(profile.device)[0], entry.experts, first_stage_layers
+        shape, cost = profile.shape, profile.cost
+        cost = replace(
+            cost,
+            seconds_per_token=cost.seconds_per_token + cost.seconds_per_supervised_token,
+            tokens_per_patch=cost.tokens_per_patch if shape.full_logits else tokens_per_patch(shape),
         )
+        return _PricedModel(shape, cost, match_device(profile.device)[0], entry.experts, first_stage_layers)
     model, device = read_model(path), entry.device.lower()
-    cost = estimate_cost(model.shape, device)
+    cost = replace(
+        estimate_cost(model.shape, device),
+        seconds_per_token=token_seconds(model.shape, device, with_output_layer=True),
+        seconds_per_supervised_token=0.0,
+        tokens_per_patch=tokens_per_patch(model.shape),
+    )
     return _PricedModel(model.shape, cost, device, entry.experts or model.experts, max(model.deepstack_layers, 1))
 
 
@@ -87,15 +100,16 @@ def _layers(entry: _ModelEntry, model: _PricedModel) -> list[Layer]:
     shape, cost, in_flight = model.shape, model.cost, entry.micro_batches_in_flight
     tokens, patches = entry.samples * entry.tokens, entry.samples * entry.patches
     headless = replace(shape, vocab=1)
-    per_token = [estimate_cost(each, model.device).seconds_per_token for each in (headless, shape)]
-    head_seconds = tokens * cost.seconds_per_token * (1 - per_token[0] / per_token[1])
+    per_token = [token_seconds(each, model.device, with_output_layer=True) for each in (headless, shape)]
+    estimated_head = tokens * cost.seconds_per_token * (1 - per_token[0] / per_token[1])
+    head_seconds = tokens * cost.seconds_per_supervised_token or estimated_head
     decoder_seconds = (
         cost.seconds_per_micro_batch
         + entry.samples * cost.seconds_per_sample
         + tokens * (cost.seconds_per_token + entry.tokens * cost.seconds_per_token_squared)
         - head_seconds
     )
-    token_bytes, decoder_token_bytes = activation_bytes_per_token(shape), activation_bytes_per_token(headless)
+    token_bytes, decoder_token_bytes = nominal_bytes_per_token(shape), nominal_bytes_per_token(headless)
 
     def part(seconds: float, weights: float, trainable: bool, activation_bytes: float) -> Layer:
         weight_bytes = state_bytes(1, shape.bytes_per_value, trainable=trainable)

@@ -1,9 +1,9 @@
 """Sizes in, a plan out. Nothing here imports torch."""
 
+from megatron_dhp.planner.activations import activation_bytes_per_token
 from megatron_dhp.planner.cost import CostModel, estimate_cost
 from megatron_dhp.planner.devices import DEVICES, match_device
 from megatron_dhp.planner.load import smallest_budget
-from megatron_dhp.planner.memory import activation_bytes_per_token
 from megatron_dhp.planner.plan import Group, Plan
 from megatron_dhp.planner.problem import Problem
 from megatron_dhp.planner.shapes import ModelShape, VisionShape

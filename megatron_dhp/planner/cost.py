@@ -8,12 +8,18 @@ from typing_extensions import Self
 
 from megatron_dhp.config.values import Amount, Between, Positive, check_fields, convert
 from megatron_dhp.errors import DHPError
-from megatron_dhp.planner.devices import DEVICES
-from megatron_dhp.planner.memory import tokens_per_patch
+from megatron_dhp.planner.activations import Activations
+from megatron_dhp.planner.devices import DEVICES, Device
 from megatron_dhp.planner.shapes import ModelShape, VisionShape
 
 _Share = Annotated[float, Between(0, 1)]
 _Charge = Annotated[float, Between(0, 1e6)]  # times a count, it stays inside 64-bit integers
+
+# Work beside the matrix products, as passes over a tensor in memory. A ring step and an all-to-all are counted in
+# attention's output, and reproduce the H100's measured times; the others are counted in the operations of a real layer.
+_RING_STEP_PASSES, _A2A_PASSES = 52, 107
+_EXCHANGE_IN_RING_STEPS = 2.5  # two merges, the copies of the gathered keys, and their gradients' way back
+_NORM_PASSES, _ROTATION_PASSES, _ACTIVATION_PASSES, _LOSS_PASSES = 60, 30, 15, 30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,29 +79,37 @@ class CostModel:
 
 
 def estimate_cost(shape: ModelShape, device: str) -> CostModel:
-    """The costs of a model on a device that nobody measured.
+    """The costs of a model on a device that nobody measured. `device` is a key of DEVICES.
 
-    `device` is a key of DEVICES. A pack's frames are dealt over the TP ranks too.
+    A pack's frames are dealt over the TP ranks too. The charges for memory are those of a job without a pipeline.
     """
     if device not in DEVICES:
         raise DHPError(f"the device {device!r} is not in the table; choose from {', '.join(DEVICES)}")
-    rates, tp = DEVICES[device], shape.tensor_parallel
-    flops = rates.flops / (rates.fp32_slowdown if shape.bytes_per_value >= 4 else 1)
-    forwards = 1 + shape.recomputed_layers / shape.layers
-    backwards = 2 if shape.trainable else 1  # a frozen weight still passes the gradient on
-    matmuls = shape.layers * shape.layer_weights * (forwards + backwards) + shape.hidden * shape.vocab * (1 + backwards)
+    rates, tp, vision = DEVICES[device], shape.tensor_parallel, shape.vision
+    flops, forwards, backwards = _flops(shape, rates), *_passes(shape)
     # A causal forward is 2 FLOPs for each pair of tokens and channel; a fused backward is 2.5 times that.
     attention = shape.layers * shape.heads * shape.head_dim * (2 * forwards + 5)
-    tp_bytes = shape.layers * (forwards + 1) * 4 * (1 - 1 / tp) * shape.hidden * shape.bytes_per_value
     head_bytes = shape.layers * shape.head_dim * shape.bytes_per_value
     kv_heads = shape.kv_heads_per_rank
-    vision = shape.vision
-    return CostModel(
+    value_seconds = shape.bytes_per_value / tp / rates.bytes_per_second_in_memory
+    output_seconds = shape.layers * shape.heads * shape.head_dim * value_seconds
+    ring_step = _RING_STEP_PASSES * output_seconds * (forwards + 2) / 3
+    unfused = 0.0 if shape.fused_layers else value_seconds  # the table's FLOP rates allow for fused layers
+    layers_forward = unfused * _layer_passes(shape) / 3
+    cost = CostModel(
         seconds_per_micro_batch=(shape.layers + (vision.layers / 2 if vision else 0)) * rates.seconds_per_layer,
-        seconds_per_token=2 * matmuls / tp / flops + tp_bytes / rates.bytes_per_second_within_node,
+        seconds_per_token=token_seconds(shape, device) + (forwards + 2) * layers_forward,
         seconds_per_token_squared=attention / tp / flops,
-        seconds_per_patch=_patch_flops(vision) / tp / flops if vision else 0.0,
+        seconds_per_supervised_token=2 * shape.embedding_weights * (1 + backwards) / tp / flops
+        + unfused * _LOSS_PASSES * shape.vocab,
+        recompute_seconds_per_token=_layer_seconds(shape, rates, shape.layers * shape.layer_weights, 1)
+        + layers_forward,
+        seconds_per_patch=_patch_flops(vision) / tp / flops + unfused * _patch_passes(vision) if vision else 0.0,
+        encoder_backward_share=_backward_share(vision) if vision else 0.0,
         seconds_per_hop=shape.layers * (forwards + 2) * rates.seconds_per_message,
+        ring_seconds_per_token=ring_step,
+        exchange_seconds_per_token=_EXCHANGE_IN_RING_STEPS * ring_step,
+        a2a_seconds_per_token=_A2A_PASSES * output_seconds * (forwards + 1) / 2,
         # K and V go round in each forward and in the backward, and so do their gradients.
         ring_bytes_per_token=(forwards + 2) * 2 * kv_heads * head_bytes,
         # Q, K, V and the output, in each forward and in the backward.
@@ -104,8 +118,61 @@ def estimate_cost(shape: ModelShape, device: str) -> CostModel:
         bytes_per_second_between_nodes=rates.bytes_per_second_between_nodes,
         ring_overlap=0.0 if device == "cpu" else 1.0,  # the core that computes also copies
         patches_per_frame=vision.patches_per_frame * tp if vision else 0.0,  # a frame for each TP rank
-        tokens_per_patch=tokens_per_patch(shape),
     )
+    return with_charges(cost, Activations(shape), may_recompute=not shape.recompute)
+
+
+def with_charges(cost: CostModel, activations: Activations, *, may_recompute: bool) -> CostModel:
+    """`cost` with the estimate of what patches, gathered keys and recomputed rows take of the token budget."""
+    share, with_a2a = (activations.recomputed_share(a2a=a2a) if may_recompute else 1.0 for a2a in (False, True))
+    return dataclasses.replace(
+        cost,
+        tokens_per_patch=activations.tokens_per_patch(share),
+        exchange_tokens_per_key=activations.tokens_per_key(),
+        recomputed_memory_share=share,
+        recomputed_memory_share_with_a2a=with_a2a,
+    )
+
+
+def token_seconds(shape: ModelShape, device: str, *, with_output_layer: bool = False) -> float:
+    """A row's matrix products and their traffic between TP ranks, forward and backward."""
+    forwards, backwards = _passes(shape)
+    weights = shape.layers * shape.layer_weights * (forwards + backwards)
+    weights += with_output_layer * shape.embedding_weights * (1 + backwards)
+    return _layer_seconds(shape, DEVICES[device], weights, forwards + 1)
+
+
+def _passes(shape: ModelShape) -> tuple[float, int]:
+    """A layer's products with a weight, forward and backward. A frozen weight still passes the gradient on."""
+    return 1 + shape.recomputed_layers / shape.layers, 2 if shape.trainable else 1
+
+
+def _flops(shape: ModelShape, rates: Device) -> float:
+    return rates.flops / (rates.fp32_slowdown if shape.bytes_per_value >= 4 else 1)
+
+
+def _layer_seconds(shape: ModelShape, rates: Device, weights: float, passes: float) -> float:
+    """For a row that meets so many weights, in so many passes through the layers."""
+    tp = shape.tensor_parallel
+    tp_bytes = shape.layers * passes * 4 * (1 - 1 / tp) * shape.hidden * shape.bytes_per_value
+    return 2 * weights / tp / _flops(shape, rates) + tp_bytes / rates.bytes_per_second_within_node
+
+
+def _layer_passes(shape: ModelShape) -> float:
+    """The values that unfused layers read and write for a row, forward and backward."""
+    rotated = (shape.heads + shape.kv_heads) * shape.head_dim
+    norms = _NORM_PASSES * (2 * shape.hidden + rotated)
+    return shape.layers * (norms + _ROTATION_PASSES * rotated + _ACTIVATION_PASSES * shape.active_ffn_hidden)
+
+
+def _patch_passes(vision: VisionShape) -> float:
+    """The same for a patch. Transformers' encoders have fused norms and activations, but rotate in fp32."""
+    whole = vision.layers * (2 * _ROTATION_PASSES * 2 * vision.hidden + _ACTIVATION_PASSES / 3 * vision.ffn_hidden)
+    return whole * ((3 + vision.recompute) if vision.trainable else 1) / 3
+
+
+def _backward_share(vision: VisionShape) -> float:
+    return 1 - _patch_flops(dataclasses.replace(vision, trainable=False)) / _patch_flops(vision)
 
 
 def _patch_flops(vision: VisionShape) -> float:

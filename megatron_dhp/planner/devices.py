@@ -1,5 +1,6 @@
 """Assumed rates of common devices, for runs that have no measured profile."""
 
+import re
 from dataclasses import dataclass
 
 
@@ -9,6 +10,7 @@ class Device:
 
     flops: float  # dense bf16; fp32 on a CPU
     fp32_slowdown: float
+    bytes_per_second_in_memory: float  # sets the pace of all that is no matrix product
     bytes_per_second_within_node: float
     bytes_per_second_between_nodes: float
     seconds_per_message: float
@@ -16,10 +18,13 @@ class Device:
     memory_bytes: float
 
 
-def _accelerator(teraflops: float, within_node: float, between_nodes: float, gigabytes: float) -> Device:
+def _accelerator(
+    teraflops: float, in_memory: float, within_node: float, between_nodes: float, gigabytes: float
+) -> Device:
     return Device(
         flops=teraflops * 1e12,
         fp32_slowdown=8.0,
+        bytes_per_second_in_memory=in_memory * 1e9,
         bytes_per_second_within_node=within_node * 1e9,
         bytes_per_second_between_nodes=between_nodes * 1e9,
         seconds_per_message=30e-6,
@@ -29,18 +34,30 @@ def _accelerator(teraflops: float, within_node: float, between_nodes: float, gig
 
 
 DEVICES = {
-    "b200": _accelerator(1100, 600, 45, 180),
-    "h200": _accelerator(520, 300, 45, 141),
-    "h100": _accelerator(500, 300, 45, 80),
-    "h800": _accelerator(500, 160, 45, 80),
-    "h20": _accelerator(115, 300, 22, 96),
-    "a100": _accelerator(180, 200, 22, 80),
-    "a800": _accelerator(180, 150, 22, 80),
-    "l40s": _accelerator(160, 20, 11, 48),
-    "910b": _accelerator(170, 28, 12.5, 64),
+    "gb300": _accelerator(1250, 6000, 600, 90, 288),
+    "gb200": _accelerator(1200, 6000, 600, 45, 186),
+    "b300": _accelerator(1100, 6000, 600, 90, 288),
+    "b200": _accelerator(1100, 6000, 600, 45, 180),
+    "h200": _accelerator(520, 3600, 300, 45, 141),
+    "h100": _accelerator(500, 2500, 300, 45, 80),
+    "h800": _accelerator(500, 2500, 160, 45, 80),
+    "h20": _accelerator(115, 3000, 300, 22, 96),
+    "a100": _accelerator(180, 1500, 200, 22, 80),
+    "a800": _accelerator(180, 1500, 150, 22, 80),
+    # Cards in slots. NVLink bridges join at most two (H200 NVL: four), so PCIe sets the pace of a node's groups.
+    "h200-nvl": _accelerator(440, 3600, 40, 22, 141),
+    "h100-nvl": _accelerator(400, 2900, 40, 22, 94),
+    "h800-nvl": _accelerator(400, 2900, 40, 22, 94),
+    "h100-pcie": _accelerator(350, 1500, 40, 22, 80),
+    "h800-pcie": _accelerator(350, 1500, 40, 22, 80),
+    "a100-pcie": _accelerator(165, 1450, 20, 11, 80),
+    "a800-pcie": _accelerator(165, 1450, 20, 11, 80),
+    "l40s": _accelerator(160, 650, 20, 11, 48),
+    "910b": _accelerator(170, 1250, 28, 12.5, 64),
     "cpu": Device(  # one EPYC core with gloo on loopback, rounded from the bench's calibration
         flops=46e9,
         fp32_slowdown=1.0,
+        bytes_per_second_in_memory=40e9,
         bytes_per_second_within_node=1.3e9,
         bytes_per_second_between_nodes=1e9,
         seconds_per_message=1e-3,
@@ -53,10 +70,25 @@ DEVICES = {
 def match_device(name: str) -> tuple[str, bool]:
     """The entry of DEVICES for a name such as torch's "NVIDIA H100 80GB HBM3", and whether the name was recognised.
 
-    An unknown Ascend device falls back to "910b", and any other to "a100".
+    An unknown Ascend device falls back to "910b", and any other to "a100". A part of a device (MIG) is unknown.
     """
     lowered = name.lower()
-    for entry in DEVICES:  # "h200" comes before "h20"
-        if entry in lowered and f"{entry}0" not in lowered:
-            return entry, True
-    return ("910b" if "ascend" in lowered or "npu" in lowered else "a100"), False
+    chips = [entry for entry in DEVICES if re.search(rf"(?<![a-z0-9]){entry}(?![0-9])", lowered)]
+    if not chips or "910b" in lowered:
+        is_ascend = any(word in lowered for word in ("910b", "ascend", "npu"))
+        return ("910b" if is_ascend else "a100"), "910b" in lowered
+    words = re.split(r"[^a-z0-9]+", lowered)
+    entry = next((card for word in words if (card := f"{chips[0]}-{word}") in DEVICES), chips[0])
+    return entry, "mig" not in words
+
+
+def describe_estimate(name: str) -> list[str]:
+    """Lines for the log of a run on the device that torch names so, whose costs come from the table."""
+    entry, recognised = match_device(name)
+    lines = [f"costs: not measured; estimated from the model's dimensions and the device table's {entry}"]
+    if not recognised:
+        lines.append(
+            f"warning: {name} is not in the device table, so the speed and the links of the {entry} stand in for its "
+            "own, and plans may be slow: measure it with --dhp-calibrate"
+        )
+    return lines

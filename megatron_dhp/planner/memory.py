@@ -1,6 +1,6 @@
-"""The one account of a device's memory: what parameters take, and how many tokens fit in the rest.
+"""A device's memory: what parameters take, and how many tokens fit in the rest.
 
-budget = a share of (capacity - parameters' state) / activation_bytes_per_token
+budget = (a share of (capacity - parameters' state) - a reserve) / the bytes of a token
 """
 
 from typing import NamedTuple
@@ -8,12 +8,14 @@ from typing import NamedTuple
 from megatron_dhp.errors import DHPError
 from megatron_dhp.planner.shapes import ModelShape
 
-_FP32_BYTES = 4
+FP32_BYTES = 4
 _BUDGET_UNIT = 64
-_MOST_CHUNK_BYTES, _LOGIT_COPIES, _MATRIX_TILE = 2**30, 2, 64
-# The shares of free memory that a budget may fill. The rest is for fragmentation, for frames and experts that fall
-# unevenly on the ranks and, where nothing was measured, for communicators and the error of the estimate.
-_ESTIMATED_FILL, _MEASURED_FILL, _MEASURED_FILL_WITH_EXPERTS = 0.6, 0.85, 0.7
+_MOST_CHUNK_BYTES, LOGIT_COPIES, _MATRIX_TILE = 2**30, 2, 64
+# The shares of free memory that a budget may fill, in a dense model and in one with experts. The rest is for
+# fragmentation, for frames and experts that fall unevenly on the ranks and, where nothing was measured, for
+# communicators and the error of the estimate.
+_ESTIMATED_FILL, _ESTIMATED_FILL_WITH_EXPERTS = 0.7, 0.6
+_MEASURED_FILL, _MEASURED_FILL_WITH_EXPERTS = 0.85, 0.7
 _NEGLIGIBLE_LOSS = 0.03  # of the room for activations; the unfilled share covers it
 
 
@@ -26,15 +28,15 @@ class DeviceMemory(NamedTuple):
 
 def adam_bytes(parameters: float, shards: float = 1) -> float:
     """Adam's two moments, which it allocates only at its first step. A distributed optimizer has several `shards`."""
-    return 2 * _FP32_BYTES * parameters / shards
+    return 2 * FP32_BYTES * parameters / shards
 
 
 def state_bytes(parameters: float, bytes_per_value: int, *, trainable: bool = True, shards: float = 1) -> float:
     """All that parameters take: weights, and for trained ones fp32 gradients, master weights and Adam's moments."""
     if not trainable:
         return parameters * bytes_per_value
-    master = _FP32_BYTES * parameters / shards if bytes_per_value < _FP32_BYTES else 0
-    return parameters * (bytes_per_value + _FP32_BYTES) + master + adam_bytes(parameters, shards)
+    master = FP32_BYTES * parameters / shards if bytes_per_value < FP32_BYTES else 0
+    return parameters * (bytes_per_value + FP32_BYTES) + master + adam_bytes(parameters, shards)
 
 
 def head_chunk_rows(vocab_of_rank: int, hidden: int) -> int:
@@ -42,32 +44,31 @@ def head_chunk_rows(vocab_of_rank: int, hidden: int) -> int:
 
     Every chunk passes over the weight's gradient, so a chunk's logits are as large as that gradient, within a limit.
     """
-    rows = max(1, min(hidden, _MOST_CHUNK_BYTES // (_LOGIT_COPIES * _FP32_BYTES * vocab_of_rank)))
+    rows = max(1, min(hidden, _MOST_CHUNK_BYTES // (LOGIT_COPIES * FP32_BYTES * vocab_of_rank)))
     return rows // _MATRIX_TILE * _MATRIX_TILE or rows
 
 
-def activation_bytes_per_token(shape: ModelShape) -> float:
-    """What one device keeps for the backward pass, over all layers, with fused attention and sequence parallelism.
+def nominal_bytes_per_token(shape: ModelShape) -> float:
+    """The usual count of what stock Megatron keeps of a row: fused layers, and the logits.
 
-    It holds under 1F1B too: the first stage has 1/PP of the layers and PP micro-batches in flight.
+    Stored data rests on this very figure: the samples that a given budget admits, and the digests in sites' messages.
     """
     attention = 2 * (shape.heads + shape.kv_heads) * shape.head_dim
     layer = 4 * shape.hidden + attention + (3 if shape.gated_mlp else 2) * shape.active_ffn_hidden
-    again = shape.recomputed_layers
-    kept = again * shape.hidden + (shape.layers - again + (again > 0)) * layer
-    logits = shape.full_logits * shape.vocab * (shape.bytes_per_value + 4)  # the loss works on an fp32 copy
+    kept = shape.layers * shape.hidden + layer if shape.recompute else shape.layers * layer
+    logits = shape.vocab * (shape.bytes_per_value + FP32_BYTES)  # the loss works on an fp32 copy
     return (kept * shape.bytes_per_value + logits) / shape.tensor_parallel
 
 
 def tokens_per_patch(shape: ModelShape) -> float:
-    """What the encoder keeps for a patch, counted in language tokens."""
+    """The same count for a patch of encoder input, in such rows."""
     if (vision := shape.vision) is None:
         return 0.0
     kept = layer = 8 * vision.hidden + 2 * vision.ffn_hidden
     if vision.trainable:
         kept = vision.layers * vision.hidden + layer if vision.recompute else vision.layers * layer
     patch_bytes = (vision.patch_width + kept) * shape.bytes_per_value
-    return patch_bytes / shape.tensor_parallel / activation_bytes_per_token(shape)
+    return patch_bytes / shape.tensor_parallel / nominal_bytes_per_token(shape)
 
 
 def whole_budget(tokens: float) -> int:
@@ -75,11 +76,9 @@ def whole_budget(tokens: float) -> int:
     return max(0, int(tokens) // _BUDGET_UNIT * _BUDGET_UNIT)
 
 
-def estimated_budget(shape: ModelShape, free_bytes: float) -> int:
-    """The tokens that a rank can hold in this much memory, by the model's dimensions."""
-    if not (budget := whole_budget(free_bytes * _ESTIMATED_FILL / activation_bytes_per_token(shape))):
-        raise no_room(free_bytes)
-    return budget
+def estimated_room(free_bytes: float, *, has_experts: bool) -> float:
+    """The bytes that a full micro-batch may take, where its peak is estimated."""
+    return free_bytes * (_ESTIMATED_FILL_WITH_EXPERTS if has_experts else _ESTIMATED_FILL)
 
 
 def measured_room(free_bytes: float, *, has_experts: bool) -> float:

@@ -77,6 +77,8 @@ def vision_shape(
         patches_per_frame=patches_per_frame,
         trainable=trainable,
         recompute=recompute,
+        patches_per_token=encoder.patches_per_token,
+        deepstack_levels=encoder.deepstack_levels,
     )
 
 

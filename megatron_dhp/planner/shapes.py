@@ -16,6 +16,8 @@ class VisionShape:
     patches_per_frame: Count  # typical; the encoder attends within a frame
     trainable: Switch = True
     recompute: Switch = False
+    patches_per_token: Count = 4
+    deepstack_levels: Whole = 3  # further outputs, which are added after the first decoder layers
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -44,6 +46,7 @@ class ModelShape:
     recompute: Switch = False  # Megatron's own, of whole layers
     spared_layers: Whole = 0  # that `recompute` leaves out, as Megatron's "block" method does
     full_logits: Switch = False  # Megatron's own output layer, which forms and keeps the logits of every row
+    fused_layers: Switch = True  # norms, rotation and activation, as in Transformer Engine's and unlike Megatron's own
     trainable: Switch = True  # the language model's weights
     vision: VisionShape | None = None
 

@@ -12,5 +12,5 @@ def test_noise_is_blamed_only_where_it_may_have_spoilt_the_fit(noise, error, war
     from megatron_dhp.engine.profiles import describe_profile
 
     profile = Profile(shape=SHAPE, cost=problem_on([0]).cost, device="cpu", quality={"noise": noise, "error": error})
-    lines = describe_profile(DHPConfig(), profile)
+    lines = describe_profile(DHPConfig(), profile, SHAPE)
     assert any("calibrate again" in line for line in lines) == warned

@@ -1,0 +1,200 @@
+"""What activations take of a device, from a model's dimensions, and what that comes to in tokens of a rank's budget.
+
+Bytes are those of one device. Each micro-batch in flight on a pipeline stage keeps some until its backward pass, and
+the one that runs needs more in passing. Charges hold for any mix of micro-batches that each keep to the budget.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from megatron_dhp.planner.memory import FP32_BYTES, LOGIT_COPIES, head_chunk_rows
+from megatron_dhp.planner.shapes import ModelShape, VisionShape
+
+_COLUMN_BYTES = 128  # a row's token, label, positions, masks and indices
+
+
+class _Use(NamedTuple):
+    """The bytes of one row, patch or key, in one pass through one chunk of the model."""
+
+    kept: float
+    passing: float
+
+
+class _Stage(NamedTuple):
+    layers: int  # in its largest chunk
+    in_flight: int  # passes through its chunks that await their backward
+    first: bool
+    last: bool
+
+
+def even_split(layers: int, stages: int) -> tuple[int, ...]:
+    """Later stages take the remainder, as they have fewer micro-batches in flight."""
+    return tuple((layers + stage) // stages for stage in range(stages))
+
+
+@dataclass(frozen=True)
+class Activations:
+    """A model's activations under Megatron's 1F1B schedule, plain or interleaved."""
+
+    shape: ModelShape
+    stage_layers: Sequence[int] = ()  # left out, there is one stage
+    virtual_stages: int = 1
+    micro_batches_per_wave: int = 1
+    sequence_parallel: bool = True
+
+    @cached_property
+    def bytes_per_token(self) -> float:
+        """For each token of the budget, on the fullest stage, in the group shape that keeps most."""
+        rows = {stage: self._row(stage) for stage in self._stages}
+        return max(stage.in_flight * row.kept + row.passing for stage, row in rows.items())
+
+    @property
+    def reserve_bytes(self) -> float:
+        """What no budget changes: the gradients of the largest weights as backward forms them, and a chunk of logits."""
+        shape = self.shape
+        vocab, width = -(-shape.vocab // shape.tensor_parallel), shape.bytes_per_value
+        # The output layer's fp32 sum and its cast, or a tied embedding's two gradients and their sum.
+        table = (1 if shape.full_logits else 3) * vocab * shape.hidden
+        gradients = shape.trainable * width * (table + shape.layer_weights / shape.tensor_parallel)
+        chunk = head_chunk_rows(vocab, shape.hidden) * vocab * LOGIT_COPIES * FP32_BYTES
+        return gradients + (0 if shape.full_logits else chunk)
+
+    def recomputed_share(self, *, a2a: bool) -> float:
+        """The tokens that a row takes with every layer recomputed by plan.
+
+        With fewer it takes at most what lies on the line from there to 1: a chunk rounds its count up, and a second
+        pass then finds the room that a layer which kept its activations has left.
+        """
+        return min(1.0, max(self._charge(stage, self._recomputed_row(stage, a2a=a2a)) for stage in self._stages))
+
+    def tokens_per_patch(self, tokens_per_row: float = 1.0) -> float:
+        """The tokens that a patch takes, where the rows that it turns into take at least `tokens_per_row` each."""
+        if (vision := self.shape.vision) is None:
+            return 0.0
+        stage, patch = self._stages[0], self._patch(vision)
+        # The encoder runs before the decoder and after it, when those rows' room is free.
+        beyond_rows = self._charge(stage, patch) - tokens_per_row / vision.patches_per_token
+        return max(patch.kept / self._quota(stage), beyond_rows)
+
+    def tokens_per_key(self) -> float:
+        """The tokens of a row of keys that one exchange gathers, with its gradient and the kernel's copies of that."""
+        shape = self.shape
+        heads_per_key = self._query / self._key
+        copies = 3 + max(2, heads_per_key) if shape.bytes_per_value < FP32_BYTES else 2 + 2 * heads_per_key
+        key = _Use(0.0, copies * 2 * self._key * shape.bytes_per_value)
+        return max(self._charge(stage, key) for stage in self._stages)
+
+    def _quota(self, stage: _Stage) -> float:
+        """What each pass in flight may keep, for a token of the budget."""
+        return (self.bytes_per_token - self._row(stage).passing) / stage.in_flight
+
+    def _charge(self, stage: _Stage, use: _Use) -> float:
+        """The tokens at which `use` keeps to the quota, and runs in the room that the other passes leave."""
+        quota = self._quota(stage)
+        return max(use.kept / quota, (use.kept + use.passing) / (quota + self._row(stage).passing))
+
+    @cached_property
+    def _stages(self) -> list[_Stage]:
+        split, virtual = self.stage_layers or (self.shape.layers,), self.virtual_stages
+        stages = []
+        for place, layers in enumerate(split):
+            later = len(split) - 1 - place
+            warm_up = later if virtual == 1 else 2 * later + (virtual - 1) * self.micro_batches_per_wave
+            stages.append(_Stage(-(-layers // virtual), warm_up + 1, first=place == 0, last=later == 0))
+        return stages
+
+    def _row(self, stage: _Stage) -> _Use:
+        """With nothing recomputed by plan. Megatron's own recompute takes as many layers from every chunk."""
+        shape = self.shape
+        again = stage.layers if shape.recompute else 0
+        if shape.spared_layers:
+            again = min(again, shape.recomputed_layers // (len(self._stages) * self.virtual_stages))
+        kept = (stage.layers - again) * self._layer + again * self._stream * shape.bytes_per_value
+        second_pass = self._layer if again == stage.layers else 0
+        return _Use(kept + self._beside_layers(stage), self._backward + second_pass)
+
+    def _recomputed_row(self, stage: _Stage, *, a2a: bool) -> _Use:
+        """A layer keeps its input and attention's result, and after an all-to-all all that the ring saw."""
+        values = self._stream + self._query + (2 * (self._query + self._key) if a2a else 0)
+        layer = values * self.shape.bytes_per_value + self._log_sum_exp
+        return _Use(stage.layers * layer + self._beside_layers(stage), self._backward + self._layer)
+
+    @property
+    def _stream(self) -> float:
+        """The channels of the residual stream, which only sequence parallelism divides."""
+        return self.shape.hidden / (self.shape.tensor_parallel if self.sequence_parallel else 1)
+
+    @property
+    def _query(self) -> float:
+        return self.shape.heads * self.shape.head_dim / self.shape.tensor_parallel
+
+    @property
+    def _key(self) -> int:
+        return self.shape.kv_heads_per_rank * self.shape.head_dim
+
+    @property
+    def _ffn(self) -> float:
+        return self.shape.active_ffn_hidden / self.shape.tensor_parallel
+
+    @property
+    def _log_sum_exp(self) -> float:
+        return self._query / self.shape.head_dim * FP32_BYTES
+
+    @property
+    def _norm(self) -> int:
+        """What a norm keeps of a channel, with its output. Unfused, it works on two tensors in fp32."""
+        return self.shape.bytes_per_value + (self.shape.bytes_per_value if self.shape.fused_layers else 2 * FP32_BYTES)
+
+    @property
+    def _layer(self) -> float:
+        """What a layer keeps of a row. Queries and keys are taken to have norms."""
+        shape, query, key = self.shape, self._query, self._key
+        norms = (2 * self._stream + query + key) * self._norm
+        mlp = (2 + shape.gated_mlp) * self._ffn + 2 * shape.moe_top_k * self._stream  # experts copy their rows
+        unfused = 0.0
+        if not shape.fused_layers:  # a gate's activation, the cosines and sines, and values within their projection
+            unfused = shape.gated_mlp * self._ffn + 4 * shape.head_dim + query + key
+        return norms + (key + query + mlp + unfused) * shape.bytes_per_value + self._log_sum_exp
+
+    @property
+    def _backward(self) -> float:
+        """The gradients that pass through a layer at once: the MLP's, or a ring's sums and blocks once it is gone."""
+        shape, width = self.shape, self.shape.bytes_per_value
+        mlp = (3 * self._ffn + shape.moe_top_k * self._stream) * width
+        ring = self._query * (2 * FP32_BYTES + 6 * width) + 2 * self._key * (2 * FP32_BYTES + 4 * width)
+        return max(mlp, ring - mlp) + 2 * shape.hidden * width
+
+    def _beside_layers(self, stage: _Stage) -> float:
+        """What no recompute shrinks: columns, rotary angles, vision features, the last norm and the output layer."""
+        shape, width = self.shape, self.shape.bytes_per_value
+        kept = _COLUMN_BYTES + shape.head_dim * FP32_BYTES + 2 * self._stream * width
+        if shape.vision and stage.first:
+            kept += (1 + 2 * shape.vision.deepstack_levels) * self._stream * width
+        if stage.last:
+            kept += self._stream * self._norm + 2 * shape.hidden * width  # any row may be supervised
+            kept += shape.full_logits * shape.vocab / shape.tensor_parallel * (width + FP32_BYTES)
+        return kept
+
+    def _patch(self, vision: VisionShape) -> _Use:
+        """TP ranks encode different frames. The projector is taken to be trained, even behind a frozen encoder."""
+        shape, width = self.shape, self.shape.bytes_per_value
+        layer = (10 * vision.hidden + 2 * vision.ffn_hidden) * width
+        outputs = 1 + vision.deepstack_levels
+        features = outputs * shape.hidden / vision.patches_per_token * width
+        kept = outputs * 4 * vision.hidden * width + (0 if vision.deepstack_levels else 2 * features)
+        if vision.trainable:
+            kept += vision.patch_width * width + vision.layers * (vision.hidden * width if vision.recompute else layer)
+        pixels = vision.patch_width * (1 + FP32_BYTES + width)
+        encoding = max(pixels, (1 + vision.recompute) * layer + 4 * vision.hidden * FP32_BYTES)
+        # Features are placed in whole rows on every TP rank, before those are summed.
+        return _Use(kept / shape.tensor_parallel, max(encoding / shape.tensor_parallel, 3 * features))
+
+
+def activation_bytes_per_token(shape: ModelShape) -> float:
+    """What one device needs for a row, over all layers, with sequence parallelism and nothing recomputed by plan.
+
+    It about holds under 1F1B too: the first stage has 1/PP of the layers and PP micro-batches in flight.
+    """
+    return Activations(shape).bytes_per_token
