@@ -52,7 +52,7 @@ class Activations:
 
     @property
     def reserve_bytes(self) -> float:
-        """What no budget changes: the gradients of the largest weights as backward forms them, and a chunk of logits."""
+        """What no budget changes: the largest weights' gradients as backward forms them, and a chunk of logits."""
         shape = self.shape
         vocab, width = -(-shape.vocab // shape.tensor_parallel), shape.bytes_per_value
         # The output layer's fp32 sum and its cast, or a tied embedding's two gradients and their sum.

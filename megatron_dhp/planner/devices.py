@@ -38,6 +38,7 @@ DEVICES = {
     "gb200": _accelerator(1200, 6000, 600, 45, 186),
     "b300": _accelerator(1100, 6000, 600, 90, 288),
     "b200": _accelerator(1100, 6000, 600, 45, 180),
+    "gh200": _accelerator(520, 3000, 100, 22, 96),
     "h200": _accelerator(520, 3600, 300, 45, 141),
     "h100": _accelerator(500, 2500, 300, 45, 80),
     "h800": _accelerator(500, 2500, 160, 45, 80),
@@ -73,13 +74,12 @@ def match_device(name: str) -> tuple[str, bool]:
     An unknown Ascend device falls back to "910b", and any other to "a100". A part of a device (MIG) is unknown.
     """
     lowered = name.lower()
-    chips = [entry for entry in DEVICES if re.search(rf"(?<![a-z0-9]){entry}(?![0-9])", lowered)]
-    if not chips or "910b" in lowered:
-        is_ascend = any(word in lowered for word in ("910b", "ascend", "npu"))
-        return ("910b" if is_ascend else "a100"), "910b" in lowered
-    words = re.split(r"[^a-z0-9]+", lowered)
-    entry = next((card for word in words if (card := f"{chips[0]}-{word}") in DEVICES), chips[0])
-    return entry, "mig" not in words
+    words = re.split(r"[^a-z0-9]+", lowered.replace("active", "pcie"))  # a card with a fan of its own
+    if "910b" in lowered:
+        return "910b", True
+    if chip := next((word for word in words if word in DEVICES), None):
+        return next((card for word in words if (card := f"{chip}-{word}") in DEVICES), chip), "mig" not in words
+    return ("910b" if "ascend" in lowered or "npu" in lowered else "a100"), False
 
 
 def describe_estimate(name: str) -> list[str]:

@@ -39,7 +39,8 @@ def test_a_saved_profile_serves_other_data_and_a_later_release(tmp_path):
         ({"shape": replace(SHAPE, layers=32)}, "layers is 32 here, and 28"),
         ({"shape": replace(SHAPE, tensor_parallel=2)}, "tensor_parallel is 2 here, and 1"),
         ({"shape": replace(SHAPE, vision=None)}, "the vision encoder is absent here"),
-        ({"layout": {"pool_ranks": 8, "parameters_by_stage": (6, 6)}}, r"parameters_by_stage is \[6, 6\] here"),
+        ({"layout": {"pool_ranks": 8, "parameters_by_stage": (6, 7)}}, "parameters_by_stage is 13 here, and 12"),
+        ({"shape": replace(SHAPE, full_logits=True)}, "keeping all logits is True here, and False"),
     ],
 )
 def test_another_run_is_refused(change, message):
