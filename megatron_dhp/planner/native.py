@@ -17,20 +17,40 @@ from megatron_dhp.planner.sizes import SizeTable
 
 _PROBLEM_FIELDS = (
     *("ranks", "max_tokens_per_rank", "kv_heads", "pipeline_stages", "virtual_stages", "micro_batch_multiple"),
-    *("lock_step", "sync_ends", "pack_multiple", "max_a2a", "fixed_a2a", "static_degree"),
+    *("lock_step", "sync_ends", "pack_multiple", "max_a2a", "fixed_a2a", "static_degree", "layers", "most_recompute"),
 )
 _COST_FIELDS = (
     *("seconds_per_micro_batch", "seconds_per_token", "seconds_per_token_squared", "seconds_per_hop"),
     *("ring_bytes_per_token", "a2a_bytes_per_token", "bytes_per_second_within_node", "bytes_per_second_between_nodes"),
     *("seconds_per_vision_token", "seconds_per_patch", "seconds_per_sample"),
     *("ring_overlap", "patches_per_frame", "tokens_per_patch"),
+    *("seconds_per_supervised_token", "encoder_backward_share", "recompute_seconds_per_token"),
+    *("ring_seconds_per_token", "a2a_seconds_per_token", "exchange_seconds_per_token"),
+    *("exchange_tokens_per_key", "recomputed_memory_share", "recomputed_memory_share_with_a2a"),
 )
 
 
 class _ProblemStruct(ctypes.Structure):
     """Mirrors Problem in search/search.h."""
 
-    _fields_ = [(name, ctypes.c_int64) for name in _PROBLEM_FIELDS] + [(name, ctypes.c_double) for name in _COST_FIELDS]
+    _fields_ = (
+        *((name, ctypes.c_int64) for name in _PROBLEM_FIELDS),
+        *((name, ctypes.c_double) for name in _COST_FIELDS),
+        ("stage_layers", ctypes.POINTER(ctypes.c_int64)),
+    )
+
+
+def _struct_of(problem: Problem) -> _ProblemStruct:
+    costs = {name: getattr(problem.cost, name) for name in _COST_FIELDS}
+    costs["recomputed_memory_share_with_a2a"] = problem.cost.recomputed_share(a2a=2)
+    if problem.cost.exchange_tokens_per_key is None:
+        costs["exchange_tokens_per_key"] = -1
+    split = problem.stage_layers
+    return _ProblemStruct(
+        **{name: int(getattr(problem, name) or 0) for name in _PROBLEM_FIELDS},
+        **costs,
+        stage_layers=(ctypes.c_int64 * len(split))(*split) if split else None,
+    )
 
 
 def solve_default(problem: Problem, sizes: SizeTable) -> Plan:
@@ -43,16 +63,13 @@ def solve_static(problem: Problem, sizes: SizeTable) -> Plan:
 
 def search(problem: Problem, sizes: SizeTable, *, only_static: bool) -> tuple[Plan, float]:
     """A plan and the search's own figure for its time. `sizes` are checked, and have passed `check_fit`."""
-    settings = _ProblemStruct(
-        *(int(getattr(problem, name) or 0) for name in _PROBLEM_FIELDS),
-        *(getattr(problem.cost, name) for name in _COST_FIELDS),
-    )
     node_of = np.array(problem.node_of, dtype=np.int64)
     by_node = np.argsort(node_of, kind="stable")
-    groups = np.empty((len(sizes), 4), dtype=np.int64)
+    groups = np.empty((len(sizes), 6), dtype=np.int64)
     group_of = np.empty(len(sizes), dtype=np.int64)
     seconds = ctypes.c_double()
-    rows = np.stack([sizes.tokens, sizes.vision_tokens, sizes.patches], axis=1)  # as Size in search/search.h
+    rows = np.stack([sizes.tokens, sizes.vision_tokens, sizes.patches, sizes.supervised_tokens], axis=1)
+    settings = _struct_of(problem)
     count = _entry_point()(settings, node_of[by_node], rows, len(rows), only_static, groups, group_of, seconds)
     if count < 0:
         raise MemoryError(f"planning {len(sizes)} samples on {problem.ranks} ranks ran out of memory")
@@ -65,8 +82,8 @@ def _plan(groups: np.ndarray, group_of: np.ndarray, ranks: tuple[int, ...]) -> P
     samples, ends = np.argsort(group_of, kind="stable").tolist(), np.bincount(group_of).cumsum().tolist()
     packs = [tuple(samples[start:end]) for start, end in pairwise([0, *ends])]
     batches: list[list[Group]] = [[] for _ in range(groups[:, 0].max() + 1)]
-    for (batch, first, degree, a2a), pack in sorted(zip(groups.tolist(), packs, strict=True)):
-        batches[batch].append(Group(ranks[first : first + degree], pack, a2a))
+    for (batch, first, degree, a2a, recompute, one_exchange), pack in sorted(zip(groups.tolist(), packs, strict=True)):
+        batches[batch].append(Group(ranks[first : first + degree], pack, a2a, recompute, bool(one_exchange)))
     return Plan(tuple(map(tuple, batches)))
 
 

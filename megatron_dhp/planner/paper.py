@@ -2,12 +2,13 @@
 
 The paper plans one micro-batch and leaves the split of a step open. Here samples are taken by falling length and
 either cut into runs of equal memory, or added until a share of the pool is taken. Groups are rings, as in the paper,
-unless the problem fixes an a2a size.
+unless the problem fixes an a2a size. The paper knows no recompute, so it serves only samples that the pool cannot hold
+otherwise.
 """
 
 import bisect
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from megatron_dhp.planner.load import load_of, patch_charges, round_up
 from megatron_dhp.planner.plan import Group, Plan
 from megatron_dhp.planner.problem import Problem
 from megatron_dhp.planner.sizes import SampleSize, SizeTable
-from megatron_dhp.planner.timing import step_seconds
+from megatron_dhp.planner.timing import group_seconds, step_seconds
 
 
 class Split(NamedTuple):
@@ -92,13 +93,15 @@ def _plan(problem: Problem, rows: list[SampleSize], memory: list[int], split: Sp
         middles = ends - np.diff(ends, prepend=0) / 2
         cuts = np.searchsorted(middles, np.arange(1, count) * total / count)
         runs = [run.tolist() for run in np.split(np.array(order), cuts)]
-    batches = []
+    batches, plain = [], replace(problem, may_recompute=False) if problem.most_recompute else problem
     for run in runs:
         waiting = _Waiting(run, rows, memory)
         while waiting.first() < waiting.end:
-            atoms = _pack(problem, rows, waiting, split.fill * problem.ranks)
+            atoms = _pack(plain, rows, waiting, split.fill * problem.ranks)
             batches.append(_give_out_ranks(problem, rows, atoms))
-    return _in_multiples(batches, problem.micro_batch_multiple)
+    return Plan(
+        tuple(_settle(problem, rows, groups) for groups in _in_multiples(batches, problem.micro_batch_multiple))
+    )
 
 
 def _pack(problem: Problem, rows: list[SampleSize], waiting: _Waiting, ranks: float) -> list[_Atom]:
@@ -116,7 +119,7 @@ def _pack(problem: Problem, rows: list[SampleSize], waiting: _Waiting, ranks: fl
                 del headroom[place]
                 break
         else:
-            degree = problem.min_degree(row) or problem.ranks
+            degree = problem.min_degree(row) or problem.degrees()[-1]
             if atoms and claimed + degree > ranks:
                 room = max(headroom[-1][0], int(ranks - claimed) * budget)
                 turn = waiting.pass_over(turn, room + problem.pack_multiple - 1)
@@ -134,6 +137,10 @@ def _pack(problem: Problem, rows: list[SampleSize], waiting: _Waiting, ranks: fl
 
 def _give_out_ranks(problem: Problem, rows: list[SampleSize], atoms: list[_Atom]) -> list[Group]:
     """One micro-batch: the atoms side by side, with the pool's spare ranks shared among them."""
+    if problem.most_recompute:
+        for atom in atoms:  # padding, or a fixed a2a size, can leave a single rank the leanest
+            if problem.least_load([rows[i] for i in atom.samples], atom.degree) > problem.max_tokens_per_rank:
+                atom.degree = 1
     spare = problem.ranks - sum(atom.degree for atom in atoms)
     degrees = _best_degrees(problem, rows, atoms, spare) if spare else [atom.degree for atom in atoms]
     groups, first = [], 0
@@ -141,6 +148,25 @@ def _give_out_ranks(problem: Problem, rows: list[SampleSize], atoms: list[_Atom]
         groups.append(Group(tuple(range(first, first + degree)), tuple(atom.samples), problem.a2a_sizes(degree)[0]))
         first += degree
     return groups
+
+
+def _settle(problem: Problem, rows: list[SampleSize], groups: tuple[Group, ...]) -> tuple[Group, ...]:
+    """A micro-batch's groups with the least recompute that fits, and one exchange where that fits and is faster."""
+    if not problem.most_recompute and problem.cost.exchange_tokens_per_key is None:
+        return groups
+    packs = [[rows[sample] for sample in group.samples] for group in groups]
+    counts = [problem.least_recompute(pack, g.degree, g.a2a) or 0 for pack, g in zip(packs, groups, strict=True)]
+    if problem.lock_step:
+        counts = [max(counts)] * len(groups)
+    settled = []
+    for group, pack, count in zip(groups, packs, counts, strict=True):
+        ways = [replace(group, recompute=count)]
+        if problem.may_exchange(group.ranks, group.a2a):
+            needed = problem.least_recompute(pack, group.degree, group.a2a, one_exchange=True)
+            if needed is not None and (needed <= count or not problem.lock_step):
+                ways.append(replace(group, recompute=max(needed, count), one_exchange=True))
+        settled.append(min(ways, key=lambda way: group_seconds(problem, rows, way)))
+    return tuple(settled)
 
 
 def _best_degrees(problem: Problem, rows: list[SampleSize], atoms: list[_Atom], spare: int) -> list[int]:
@@ -180,7 +206,12 @@ def _seconds_by_degree(problem: Problem, pack: SizeTable, degrees: np.ndarray) -
     held = round_up(padded // degrees, problem.pack_multiple)
     charge = int(patch_charges(pack, cost.tokens_per_patch).sum())
     a2a = np.where(degrees == 1, 1, problem.fixed_a2a or 1)
-    allowed = (degrees % a2a == 0) & (load_of(held, charge, degrees) <= problem.max_tokens_per_rank)
+    kept = np.where(degrees == 1, problem.least_tokens_per_row(1), problem.least_tokens_per_row(2))
+    least = load_of(np.ceil(held * kept).astype(np.int64), charge, degrees)
+    allowed = (degrees % a2a == 0) & (least <= problem.max_tokens_per_rank)
+    # Each row over the budget makes room by recompute.
+    over = np.maximum(load_of(held, charge, degrees) - problem.max_tokens_per_rank, 0)
+    again = over / np.where(kept < 1, 1 - kept, 1) * cost.recompute_seconds_per_token
 
     total = pack.total()
     encoder = (total.vision_tokens * cost.seconds_per_vision_token + total.patches * cost.seconds_per_patch) / degrees
@@ -192,11 +223,13 @@ def _seconds_by_degree(problem: Problem, pack: SizeTable, degrees: np.ndarray) -
     exchange = held * (1 - 1 / a2a) * cost.a2a_bytes_per_token / speed
     links = ring - np.minimum(ring, attention * cost.ring_overlap) + exchange + hops * cost.seconds_per_hop
     seconds = held * cost.seconds_per_token + encoder + attention + len(pack) * cost.seconds_per_sample + links
-    return np.where(allowed, seconds, np.inf)
+    beside = held * (hops * cost.ring_seconds_per_token + (a2a > 1) * cost.a2a_seconds_per_token)
+    head = total.supervised_tokens * cost.seconds_per_supervised_token / degrees
+    return np.where(allowed, seconds + beside + head + again, np.inf)
 
 
-def _in_multiples(micro_batches: Sequence[Sequence[Group]], multiple: int) -> Plan:
-    """A plan whose count of micro-batches suits virtual stages: the fullest is halved while any has two samples."""
+def _in_multiples(micro_batches: Sequence[Sequence[Group]], multiple: int) -> list[tuple[Group, ...]]:
+    """Micro-batches whose count suits virtual stages: the fullest is halved while any has two samples."""
     batches = [tuple(groups) for groups in micro_batches]
     while len(batches) % multiple:
         counts = [sum(len(group.samples) for group in groups) for groups in batches]
@@ -204,7 +237,7 @@ def _in_multiples(micro_batches: Sequence[Sequence[Group]], multiple: int) -> Pl
             break
         fullest = counts.index(max(counts))
         batches[fullest : fullest + 1] = _halves(batches[fullest])
-    return Plan(tuple(batches))
+    return batches
 
 
 def _halves(groups: tuple[Group, ...]) -> list[tuple[Group, ...]]:

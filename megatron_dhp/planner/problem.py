@@ -137,9 +137,10 @@ class Problem:
         """The most layers that a group may recompute: none unless it is allowed and saves memory."""
         return self.layers if self.may_recompute and self.cost.recomputed_memory_share < 1 else 0
 
-    def may_exchange(self, ring: int) -> bool:
-        """Whether a ring of this size may run as one exchange. A ring of two is one already."""
-        return ring > 2 and self.cost.exchange_tokens_per_key is not None
+    def may_exchange(self, ranks: Sequence[int], a2a: int = 1) -> bool:
+        """Whether a group's ring may run as one exchange, for which only the ranks of a node are connected."""
+        priced = self.cost.exchange_tokens_per_key is not None
+        return priced and len(ranks) > 2 * a2a and len({self.node_of[rank] for rank in ranks}) == 1
 
     def tokens_per_row(self, degree: int, a2a: int = 1, recompute: int = 0, one_exchange: bool = False) -> float:
         """What each of a rank's rows takes of its budget: less under recompute, more with the ring's keys gathered."""

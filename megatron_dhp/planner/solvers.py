@@ -101,9 +101,10 @@ def check_plan(problem: Problem, sizes: Sizes, plan: Plan) -> None:
             raise DHPError(f"the plan uses rank {max(group.ranks)}, outside the pool of {problem.ranks}")
         if group.recompute > problem.most_recompute:
             raise DHPError(f"the plan recomputes more than the {problem.most_recompute} layers that it may: {group}")
-        if group.one_exchange and not problem.may_exchange(group.ring):
+        if group.one_exchange and not problem.may_exchange(group.ranks, group.a2a):
             raise DHPError(
-                f"the plan has one exchange, which needs a ring of 3 or more and exchange_tokens_per_key: {group}"
+                "the plan has one exchange, which needs a ring of 3 or more within a node, and the cost "
+                f"exchange_tokens_per_key: {group}"
             )
         pack = islice(rows, len(group.samples))
         load = problem.load(pack, group.degree, group.a2a, group.recompute, group.one_exchange)

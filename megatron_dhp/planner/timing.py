@@ -70,9 +70,9 @@ def shape_parts(
     if ring > 1:
         transfer = rows * cost.ring_bytes_per_token / (near if ring_local else far)
         block = cost.ring_overlap * attention / ring
-        if one_exchange:  # all blocks travel while the rank works on its own
+        if one_exchange:  # all blocks travel behind the rank's own; their gradients, a third of the bytes, after it
             beside = cost.seconds_per_hop + rows * cost.exchange_seconds_per_token
-            layers += beside + max(0.0, (ring - 1) * transfer - block)
+            layers += beside + max((ring - 1) * transfer / 3, (ring - 1) * transfer - block)
         else:  # every step but the last computes while the next block travels
             beside = cost.seconds_per_hop + rows * cost.ring_seconds_per_token
             layers += (ring - 1) * (beside + max(0.0, transfer - block))

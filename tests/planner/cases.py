@@ -16,6 +16,18 @@ COST = CostModel(
     bytes_per_second_within_node=200e9,
     bytes_per_second_between_nodes=25e9,
 )
+# With all that a whole job pays: the output layer, recompute, and what rings cost beside the kernel.
+JOB_COST = dataclasses.replace(
+    COST,
+    seconds_per_supervised_token=1e-5,
+    ring_seconds_per_token=6e-6,
+    a2a_seconds_per_token=1.2e-5,
+    exchange_seconds_per_token=1e-5,
+    exchange_tokens_per_key=0.01,
+    recompute_seconds_per_token=3e-5,
+    recomputed_memory_share=0.2,
+    recomputed_memory_share_with_a2a=0.3,
+)
 
 
 def problem_of(ranks, budget=8192, per_node=8, **settings):
@@ -33,6 +45,30 @@ def long_tail(count, longest, seed=0, median=6000):
 
 def random_case(seed, most_ranks=20, most_samples=40):
     """Any mix of the settings, with samples that fit."""
+    problem, _ = plain_case(seed, most_ranks, 1)
+    draw, scale = random.Random(f"job {seed}"), 4096 / problem.max_tokens_per_rank
+    share = draw.choice([0, 0.17, 0.6, 1])
+    cost = dataclasses.replace(
+        problem.cost,
+        seconds_per_supervised_token=draw.choice([0, 2e-5]) * scale,
+        encoder_backward_share=draw.choice([0, 2 / 3]),
+        ring_seconds_per_token=draw.choice([0, 1e-5]) * scale,
+        a2a_seconds_per_token=draw.choice([0, 2e-5]) * scale,
+        exchange_seconds_per_token=draw.choice([0, 1.5e-5]) * scale,
+        exchange_tokens_per_key=draw.choice([None, 0, 0.01, 0.3]),
+        recompute_seconds_per_token=draw.choice([0, 3e-5, 3e-5]) * scale,
+        recomputed_memory_share=share,
+        recomputed_memory_share_with_a2a=draw.choice([None, (1 + share) / 2, 1]),
+    )
+    split = [draw.randint(1, 9) for _ in range(problem.pipeline_stages)]
+    layers = draw.choice([{}, {"layers": sum(split)}, {"stage_layers": split}, {"stage_layers": split}])
+    problem = dataclasses.replace(problem, cost=cost, may_recompute=draw.random() < 0.85, **layers)
+    sizes = _fitting_sizes(problem, draw, most_samples)
+    return problem, [SampleSize(*size[:3], draw.randint(0, size.tokens)) for size in sizes]
+
+
+def plain_case(seed, most_ranks=20, most_samples=40):
+    """The same without recompute, stage costs or the one exchange."""
     draw = random.Random(seed)
     ranks, kv_heads = draw.randint(1, most_ranks), draw.choice([1, 2, 4, 6, 8])
     budget, stages = draw.choice([16, 100, 4096]), draw.choice([1, 1, 2, 3])
@@ -68,10 +104,15 @@ def random_case(seed, most_ranks=20, most_samples=40):
         pack_multiple=draw.choice([1, 1, 2, 3, 8]),
         **bound,
     )
+    return problem, _fitting_sizes(problem, draw, most_samples)
+
+
+def _fitting_sizes(problem, draw, most_samples):
     sizes, count = [], draw.randint(1, most_samples)
+    longest = min(problem.longest_sample(), 6 * problem.ranks * problem.max_tokens_per_rank)
     while len(sizes) < count:
-        tokens = max(1, int(problem.longest_sample() * min(1, 1.05 * draw.random()) ** draw.choice([1, 4])))
+        tokens = max(1, int(longest * min(1, 1.05 * draw.random()) ** draw.choice([1, 4])))
         vision = draw.choice([0, draw.randint(0, tokens)])
         if problem.fits(size := SampleSize(tokens, vision, 4 * vision)):
             sizes.append(size)
-    return problem, sizes
+    return sizes

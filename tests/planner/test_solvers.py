@@ -3,7 +3,6 @@
 import ctypes
 import dataclasses
 import itertools
-import math
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -28,10 +27,15 @@ def test_plans_are_valid_under_any_settings(seed):
         count = len(plan.micro_batches)
         assert count % problem.micro_batch_multiple == 0 or count == len(sizes)
         for group in plan.groups():
-            assert oracle.group_time(problem, [sizes[i] for i in group.samples], group.ranks, group.a2a) < math.inf
-            assert problem.kv_heads % group.a2a == 0
-            assert group.a2a <= (problem.max_a2a or group.a2a)
-            assert group.degree == 1 or group.a2a == (problem.fixed_a2a or group.a2a)
+            pack, setting = [sizes[i] for i in group.samples], (group.a2a, group.recompute, group.one_exchange)
+            assert setting in oracle.settings(problem, group.ranks)
+            assert oracle.fits(problem, pack, group.degree, *setting)
+        assert not problem.lock_step or all(len({g.recompute for g in groups}) == 1 for groups in plan.micro_batches)
+    for group in () if problem.lock_step else plans["default"].groups():
+        if group.recompute:  # a load within rounding of the budget may count as over it
+            tighter = dataclasses.replace(problem, max_tokens_per_rank=problem.max_tokens_per_rank - 1)
+            pack = [sizes[i] for i in group.samples]
+            assert not oracle.fits(tighter, pack, group.degree, group.a2a, group.recompute - 1, group.one_exchange)
     assert len({(group.degree, group.a2a) for group in plans["static"].groups()}) == 1
     default, static = (step_seconds(problem, sizes, plans[solver]) for solver in ("default", "static"))
     assert default <= static * (1 + 1e-9)

@@ -108,7 +108,7 @@ def test_six_ranks_with_four_kv_heads_are_never_three_by_two():
 def test_longest_sample_is_the_last_that_fits(seed):
     problem, _ = random_case(seed)
     assert problem.fits(SampleSize(problem.longest_sample()))
-    assert not problem.fits(SampleSize(problem.longest_sample() + 1))
+    assert problem.longest_sample() == 2**31 - 1 or not problem.fits(SampleSize(problem.longest_sample() + 1))
 
 
 def test_a_clip_is_charged_for_its_patches():

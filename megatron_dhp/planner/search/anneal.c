@@ -53,7 +53,7 @@ static void begin(const Board *board, Move *move, int id, int other) {
 /* Gives a group other ranks and an empty pack. */
 static bool give_ranks(Board *board, Group *group, int phase, int first, int degree) {
     if (degree < 1 || first < 0 || first + degree > board->search->ranks) return false;
-    *group = (Group){phase, first, degree, shape_at(board->search, first, degree), {0}, 0};
+    *group = empty_group(board->search, phase, first, degree, board->phases[phase].recompute);
     return group->shape != NULL;
 }
 
@@ -149,6 +149,17 @@ static bool propose_relocation(Board *board, Move *move) {
     return placed;
 }
 
+static bool has_memory(const Search *search, const Group *group, const Sample *sample, int recompute) {
+    return sample->memory <= free_memory(search, &group->pack, group->degree, recompute);
+}
+
+/* Whether memory sends a sample to the other group. Where recompute could make room, it does so half of the time. */
+static bool crowded_out(Search *search, const Sample *sample, const Group *group, const Group *other) {
+    if (has_memory(search, group, sample, group->recompute)) return false;
+    if (search->one_count || !has_memory(search, group, sample, (int)search->problem.most_recompute)) return true;
+    return has_memory(search, other, sample, 0) && random_below(search, 2);
+}
+
 /* Deals the samples of both sides anew, at random but toward the given shares of their value. */
 static bool deal(Board *board, Move *move, double first_share, double second_share) {
     Search *search = board->search;
@@ -172,7 +183,7 @@ static bool deal(Board *board, Move *move, double first_share, double second_sha
         const Sample *own = &search->samples[members[k]];
         int side = room[1] > room[0];
         if (own->value < room[!side]) side = random_share(search) * (room[0] + room[1]) < room[1];
-        if (own->memory > free_memory(search, &move->groups[side].pack, move->groups[side].degree)) side = !side;
+        if (crowded_out(search, own, &move->groups[side], &move->groups[!side])) side = !side;
         add(board, &move->groups[side], members[k]);
         room[side] -= own->value;
         if (board->group_of[members[k]] != move->ids[side]) move->moved[move->moved_count++] = members[k];

@@ -35,16 +35,33 @@ static void measure(Board *board, int index, Phase *phase, bool store) {
     board->search->effort += 50 + 4.0 * board->search->ranks;
 }
 
+static inline void add_parts(Parts *sum, Parts parts, double times) {
+    sum->seconds += times * parts.seconds;
+    sum->again += times * parts.again;
+    sum->encoder += times * parts.encoder;
+    sum->head += times * parts.head;
+}
+
+static void count_parts(Board *board, const Group *group, int sign) {
+    if (board->uneven && group->pack.count)
+        add_parts(&board->phases[group->phase].sum, parts_of(board->search, group), sign * group->degree);
+}
+
 /* The pipeline's time if each micro-batch took its phase's time on every rank. */
 static double run_pipeline(Board *board) {
     int stages = (int)board->search->problem.pipeline_stages;
     int *on_stage = board->latest, *of_batch = board->latest + stages, start = board->pass_count;
     for (int k = 0; k < stages + board->phase_count; k++) board->latest[k] = start;
+    for (Phase *phase = board->phases; phase < board->phases + board->phase_count; phase++) {
+        double scale = phase->sum.seconds > 0 && phase->group_count ? phase->seconds / phase->sum.seconds : 0;
+        phase->parts = (Parts){.seconds = phase->seconds};
+        add_parts(&phase->parts, (Parts){0, phase->sum.again, phase->sum.encoder, phase->sum.head}, scale);
+    }
     for (int k = 0; k < board->pass_count; k++) {
         const Pass *pass = &board->passes[k];
         int own = on_stage[pass->stage], input = of_batch[pass->batch];
         int later = board->waited_for[k] = board->ends[own] >= board->ends[input] ? own : input;
-        board->ends[k] = board->ends[later] + pass->share * board->phases[board->phase_at[pass->batch]].seconds;
+        board->ends[k] = board->ends[later] + pass_seconds(pass, &board->phases[board->phase_at[pass->batch]].parts);
         on_stage[pass->stage] = of_batch[pass->batch] = k;
     }
     double sum = 0;
@@ -59,7 +76,7 @@ static void keep_pipeline(Board *board, double seconds) {
     for (int phase = 0; phase < board->phase_count; phase++)
         board->phases[phase].weight = OFF_PATH / (double)board->search->problem.pipeline_stages;
     for (int k = board->latest[0]; k != board->pass_count; k = board->waited_for[k])
-        board->phases[board->phase_at[board->passes[k].batch]].weight += board->passes[k].share;
+        board->phases[board->phase_at[board->passes[k].batch]].weight += board->passes[k].share.seconds;
 }
 
 void set_power(Board *board, int squarings) {
@@ -189,7 +206,8 @@ void try_move(Board *board, Move *move, double allowance) {
     for (int side = 0; side < sides; side++) {
         Group *new = &move->groups[side];
         const Group *old = &board->groups[move->ids[side]];
-        if ((new->seconds = pack_seconds(search, new->shape, &new->pack)) == INFINITY) return;
+        price(search, new);
+        if (new->seconds == INFINITY) return;
         if (new->phase != touched[0]) touched[1] = new->phase;
         if (old->pack.count && old->phase != touched[0]) touched[1] = old->phase;
     }
@@ -225,6 +243,10 @@ void try_move(Board *board, Move *move, double allowance) {
     }
     /* The old critical path is still a path, so a pipeline grows by no less than that. */
     if (board->passes && growth <= allowance) {
+        for (int side = 0; side < sides; side++) {
+            count_parts(board, &board->groups[move->ids[side]], -1);
+            count_parts(board, &move->groups[side], 1);
+        }
         pipeline_seconds = run_pipeline(board);
         growth = pipeline_seconds - board->pipeline_seconds;
     }
@@ -275,7 +297,11 @@ Board new_board(Search *search, const Layout *layout) {
     board.phase_at = NEW(arena, int, phases);
     board.undo = NEW(arena, Undo, 4 * search->ranks);
     for (size_t cell = 0; cell < cells; cell++) board.cells[cell].head = NONE;
-    for (int phase = 0; phase < phases; phase++) board.phase_at[phase] = phase, board.phases[phase].weight = 1;
+    for (int phase = 0; phase < phases; phase++) {
+        board.phase_at[phase] = phase;
+        board.phases[phase] = (Phase){.weight = 1, .recompute = search->one_count ? 0 : NONE};
+    }
+    board.uneven = search->problem.stage_layers || search->problem.most_recompute;
     for (int id = slots - 1; id >= 0; id--) {
         board.first_sample[id] = NONE;
         if (id >= layout->group_count) {
@@ -285,7 +311,9 @@ Board new_board(Search *search, const Layout *layout) {
         Group *group = &board.groups[id];
         *group = layout->groups[id];
         group->shape = shape_at(search, group->first, group->degree); /* a static layout has fixed its a2a size */
-        group->seconds = pack_seconds(search, group->shape, &group->pack);
+        price(search, group);
+        count_parts(&board, group, 1);
+        board.phases[group->phase].recompute = group->recompute;
         link_group(&board, id);
         mark_ranks(&board, group, 1);
         board.phases[group->phase].group_count++;
@@ -317,5 +345,6 @@ void save_board(const Board *board, Layout *layout) {
         layout->phase_count += board->phases[phase].group_count > 0;
     }
     board->search->effort += 15.0 * board->search->sample_count;
+    agree_on_recompute(board->search, layout);
     layout->seconds = step_seconds(board->search, layout);
 }

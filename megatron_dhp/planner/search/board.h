@@ -20,6 +20,9 @@ typedef struct {
     double seconds;       /* a smooth stand-in for the time of its slowest rank */
     double weight;        /* of its time in the step's */
     int group_count;
+    int recompute; /* as in Group */
+    Parts sum;     /* over its ranks, where the parts matter */
+    Parts parts;   /* of `seconds`, in the proportions of the sum */
 } Phase;
 
 typedef struct {
@@ -42,6 +45,7 @@ typedef struct {
     Undo *undo;
     Pass *passes; /* the rest is for pipelines only */
     int pass_count;
+    bool uneven; /* parts of a group's time fall on some passes more than on others */
     int *waited_for, *latest;
     double *ends, pipeline_seconds;
 } Board;

@@ -39,16 +39,16 @@ static double fill(Builder *builder, Group *group, int seed, double seconds, boo
     group->seconds = 0;
     for (int sample = seed, misses = 0; sample < search->sample_count && misses < MISSES;) {
         const Sample *own = &search->samples[sample];
-        Pack pack = group->pack;
-        pack_add(&pack, own, group->degree, 1);
-        double longer = pack_seconds(search, group->shape, &pack);
+        Group fuller = *group;
+        pack_add(&fuller.pack, own, group->degree, 1);
+        price(search, &fuller);
+        double longer = fuller.seconds;
         /* Time left in a flat layout is lost, so there any sample is welcome. */
         bool suits = builder->recipe->flat ||
                      (longer - group->seconds) * group->degree <= own->value * (1 + builder->recipe->tolerance);
         int64_t memory = INT64_MAX;
         if (sample == seed || (longer <= seconds && suits)) {
-            group->pack = pack;
-            group->seconds = longer;
+            *group = fuller;
             value += own->value;
             if (commit) place(builder, sample);
         } else {
@@ -56,7 +56,7 @@ static double fill(Builder *builder, Group *group, int seed, double seconds, boo
         }
         search->effort += 45;
         if (group->seconds == INFINITY) break;
-        memory = MIN(memory, free_memory(search, &group->pack, group->degree));
+        memory = MIN(memory, free_memory(search, &group->pack, group->degree, builder->crowding));
         sample = queue_find(&builder->queue, sample + 1, memory, (seconds - group->seconds) * group->degree);
     }
     return value;
@@ -83,7 +83,7 @@ static void try_group(Builder *builder, int seed, int gap_index, int first, int 
     Search *search = builder->search;
     const Recipe *recipe = builder->recipe;
     const Gap *gap = &builder->gaps[gap_index];
-    Group group = {builder->layout->phase_count, first, degree, shape_at(search, first, degree), {0}, 0};
+    Group group = empty_group(search, builder->layout->phase_count, first, degree, builder->recompute);
     if (!group.shape) return;
     double value = fill(builder, &group, seed, gap->seconds, false);
     if (group.seconds == INFINITY) return;
@@ -115,20 +115,31 @@ static int next_degree(const Builder *builder, int degree) {
     return degree;
 }
 
-void try_gap(Builder *builder, int seed, int gap_index, Choice *best) {
+/* Tries a few degrees from `lowest` up, below `widest`. Returns the next, or 0 if no other can be better. */
+static int try_degrees(Builder *builder, int seed, int gap_index, int lowest, int widest, Choice *best) {
     const Search *search = builder->search;
-    const Gap *gap = &builder->gaps[gap_index];
-    int fixed = (int)MAX(search->problem.fixed_a2a, 1), widest = MAX(gap->width / fixed * fixed, 1);
-    int lowest = ranks_needed(&search->samples[seed], gap->seconds, widest), degree = next_degree(builder, lowest);
+    int degree = next_degree(builder, lowest);
     for (int tried = 0; tried < 6 && degree < widest; tried++) {
         try_degree(builder, seed, gap_index, degree, best);
         bool on_time = best->score < INFINITY && best->group.seconds <= builder->gaps[best->gap].seconds;
-        if (degree == 1 && on_time && !builder->recipe->flat) return;
+        if (degree == 1 && on_time && !builder->recipe->flat && !best->group.again) return 0;
         /* Ever rounder degrees: they allow larger a2a sets, and line up with nodes. */
         int grain = tried < 2 ? 1 : MIN(1 << (tried - 1), search->node_size);
         degree = next_degree(builder, (int)round_up(degree + 1, grain));
     }
-    if (degree >= widest || best->score == INFINITY) try_degree(builder, seed, gap_index, widest, best);
+    return degree;
+}
+
+void try_gap(Builder *builder, int seed, int gap_index, Choice *best) {
+    const Search *search = builder->search;
+    const Sample *own = &search->samples[seed];
+    const Gap *gap = &builder->gaps[gap_index];
+    int fixed = (int)MAX(search->problem.fixed_a2a, 1), widest = MAX(gap->width / fixed * fixed, 1);
+    int lowest = ranks_needed(own, gap->seconds, widest), roomy = degree_under(search, own, builder->recompute);
+    if (search->one_count) lowest = MAX(lowest, roomy);
+    int next = try_degrees(builder, seed, gap_index, lowest, widest, best);
+    if (next && next < roomy) next = try_degrees(builder, seed, gap_index, roomy, widest, best);
+    if (next && (next >= widest || best->score == INFINITY)) try_degree(builder, seed, gap_index, widest, best);
 }
 
 void commit_group(Builder *builder, int seed, Choice *choice) {
@@ -202,12 +213,15 @@ bool build_layout(Search *search, const Recipe *recipe, Layout *layout) {
         .layout = layout,
         .queue = new_queue(search, everyone, search->sample_count),
         .step = search->total_value / search->ranks * recipe->stretch,
+        .recompute = NONE,
+        .crowding = recipe->flat ? recipe->crowding : 0,
         .gaps = NEW(search->scratch, Gap, search->ranks),
         .placed = NEW(search->scratch, int, search->sample_count),
     };
     for (int sample = 0; sample < search->sample_count; sample++) account(&builder, sample, 1);
     layout->group_count = layout->phase_count = 0;
     bool built = recipe->flat ? build_flat(&builder) : build_nested(&builder);
+    if (built) agree_on_recompute(search, layout);
     layout->seconds = built ? step_seconds(search, layout) : INFINITY;
     search->effort += 30.0 * search->sample_count;
     release(search->scratch, mark);

@@ -19,6 +19,8 @@ typedef struct {
     Layout *layout;
     Queue queue; /* its places are the samples' own numbers */
     double step; /* the target time of the whole step */
+    int recompute; /* of the groups being built, as in Group */
+    int crowding;  /* the recomputed layers up to which they are filled */
     double value_left;
     double supply[NARROW + 1]; /* the value of waiting samples, by the fewest ranks that they can run on */
     double surplus[NARROW + 1]; /* the value that can run on this many ranks, less the room in gaps no wider */

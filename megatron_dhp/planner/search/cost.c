@@ -1,4 +1,4 @@
-/* The cost model of timing.py and memory.py, in a form that takes a few nanoseconds. */
+/* The cost model of timing.py and load.py, in a form that takes a few nanoseconds. */
 #include <stdlib.h>
 
 #include "search.h"
@@ -7,23 +7,40 @@ static bool degree_allowed(const Search *search, int degree) {
     return degree == 1 || !search->problem.fixed_a2a || degree % search->problem.fixed_a2a == 0;
 }
 
+/* The same ring as one exchange. All blocks travel behind the rank's own, and their gradients return after it. */
+static Cut as_one_exchange(const Problem *p, Cut cut, double a2a_per_row) {
+    double transfer = cut.hops * cut.transfer_per_row;
+    cut.one_exchange = true;
+    cut.latency = (1 + (cut.a2a > 1)) * p->seconds_per_hop;
+    cut.exposed_per_row = a2a_per_row + p->exchange_seconds_per_token + transfer / 3;
+    cut.transfer_per_row = transfer * 2 / 3;
+    cut.keys_per_row = (cut.hops + 1) * p->exchange_tokens_per_key;
+    cut.hops = 1;
+    return cut;
+}
+
 static const Shape *new_shape(Search *search, int degree, bool ring_local, int local_a2a) {
     const Problem *p = &search->problem;
     double near = p->bytes_per_second_within_node, far = p->bytes_per_second_between_nodes;
-    Shape *shape = allocate(search->lasting, 1, sizeof(Shape) + (size_t)search->a2a_count * sizeof(Cut));
+    Shape *shape = allocate(search->lasting, 1, sizeof(Shape) + 2 * (size_t)search->a2a_count * sizeof(Cut));
     shape->degree = degree;
     shape->share = 1.0 / degree;
     for (int k = 0; k < (degree == 1 ? 1 : search->a2a_count); k++) {
         int a2a = degree == 1 ? 1 : search->a2a_sizes[k], ring = degree / a2a;
         if (degree % a2a) continue;
-        shape->cuts[shape->cut_count++] = (Cut){
+        double a2a_per_row = p->a2a_bytes_per_token * (1 - 1.0 / a2a) / (local_a2a % a2a ? far : near) +
+                             (a2a > 1) * p->a2a_seconds_per_token;
+        Cut cut = shape->cuts[shape->cut_count++] = (Cut){
             .a2a = a2a,
-            .hops = ring - 1,
             .latency = (ring - 1 + (a2a > 1)) * p->seconds_per_hop,
-            .exchange_per_row = p->a2a_bytes_per_token * (1 - 1.0 / a2a) / (local_a2a % a2a ? far : near),
+            .exposed_per_row = a2a_per_row + (ring - 1) * p->ring_seconds_per_token,
+            .hops = ring - 1,
             .transfer_per_row = p->ring_bytes_per_token / (ring_local ? near : far),
             .hiding = p->ring_overlap / ring,
+            .saving = 1 - (a2a > 1 ? p->recomputed_memory_share_with_a2a : p->recomputed_memory_share),
         };
+        if (ring > 2 && ring_local && p->exchange_tokens_per_key >= 0)
+            shape->cuts[shape->cut_count++] = as_one_exchange(p, cut, a2a_per_row);
     }
     return shape;
 }
@@ -41,23 +58,64 @@ const Shape *shape_at(Search *search, int first, int degree) {
     return *slot;
 }
 
-int64_t free_memory(const Search *search, const Pack *pack, int degree) {
-    const Problem *p = &search->problem;
-    return (p->max_tokens_per_rank - pack->rows) * degree - pack->charge;
+static inline double kept_per_row(const Problem *p, double saving, int recompute) {
+    return recompute ? 1 - (double)recompute / (double)p->layers * saving : 1;
 }
 
-static inline bool fits(const Problem *p, const Pack *pack, int64_t rows, int degree) {
-    return (p->max_tokens_per_rank - rows) * degree >= pack->charge;
+int64_t free_memory(const Search *search, const Pack *pack, int degree, int recompute) {
+    const Problem *p = &search->problem;
+    int64_t room = p->max_tokens_per_rank * degree - pack->charge;
+    if (recompute > 0 && room > 0)
+        room = (int64_t)MIN((double)room / kept_per_row(p, 1 - p->recomputed_memory_share, recompute), 0x1p60);
+    return room - pack->rows * degree;
+}
+
+int degree_under(const Search *search, const Sample *sample, int recompute) {
+    const Problem *p = &search->problem;
+    double kept = kept_per_row(p, 1 - p->recomputed_memory_share, MAX(recompute, 0));
+    int64_t memory = (int64_t)((double)sample->tokens * kept) + sample->charge;
+    return (int)MIN(MAX(memory - 1, 0) / p->max_tokens_per_rank + 1, search->ranks);
+}
+
+bool fits_without_recompute(const Search *search, const Pack *pack, int degree) {
+    const Problem *p = &search->problem;
+    return (p->max_tokens_per_rank - round_up(pack->rows, p->pack_multiple)) * degree >= pack->charge;
+}
+
+/* What a rank's rows may take of its budget. */
+static inline double room_for_rows(const Problem *p, const Pack *pack, int degree) {
+    return (double)(p->max_tokens_per_rank - (pack->charge ? (pack->charge + degree - 1) / degree : 0));
+}
+
+/* Rounds exactly as Problem.load does. */
+static inline bool fits(const Problem *p, const Cut *cut, double rows, double room, int recompute) {
+    return rows * (kept_per_row(p, cut->saving, recompute) + cut->keys_per_row) <= room;
+}
+
+/* NONE if no count is enough. */
+static inline int least_recompute(const Problem *p, const Cut *cut, double rows, double room) {
+    if (fits(p, cut, rows, room, 0)) return 0;
+    if (!p->most_recompute || !fits(p, cut, rows, room, (int)p->most_recompute)) return NONE;
+    double layers = (double)p->layers, needed = (1 + cut->keys_per_row - room / rows) * layers / cut->saving;
+    int recompute = (int)MIN(needed + (1 - 1e-6), layers);
+    while (!fits(p, cut, rows, room, recompute)) recompute++;
+    return recompute;
+}
+
+static inline double encoded_patches(const Problem *p, const Shape *shape, const Pack *pack) {
+    if (p->patches_per_frame == 0 || shape->degree == 1) return (double)pack->patches * shape->share;
+    double frames = ceil((double)pack->patches / shape->degree / p->patches_per_frame);
+    return MIN((double)pack->patches, frames * p->patches_per_frame);
+}
+
+static inline double head_seconds(const Problem *p, const Shape *shape, const Pack *pack) {
+    return (double)pack->supervised * p->seconds_per_supervised_token * shape->share;
 }
 
 static inline double compute_seconds(const Problem *p, const Shape *shape, const Pack *pack, double rows) {
-    double encoded = (double)pack->patches * shape->share;
-    if (p->patches_per_frame > 0 && shape->degree > 1) {
-        double frames = ceil((double)pack->patches / shape->degree / p->patches_per_frame);
-        encoded = MIN((double)pack->patches, frames * p->patches_per_frame);
-    }
     return p->seconds_per_micro_batch + (double)pack->count * p->seconds_per_sample + rows * p->seconds_per_token +
-           (double)pack->vision * p->seconds_per_vision_token * shape->share + encoded * p->seconds_per_patch;
+           (double)pack->vision * p->seconds_per_vision_token * shape->share +
+           encoded_patches(p, shape, pack) * p->seconds_per_patch + head_seconds(p, shape, pack);
 }
 
 static inline double attention_seconds(const Problem *p, const Shape *shape, const Pack *pack) {
@@ -66,67 +124,110 @@ static inline double attention_seconds(const Problem *p, const Shape *shape, con
 
 static inline double link_seconds(const Cut *cut, double rows, double attention) {
     double exposed = rows * cut->transfer_per_row - attention * cut->hiding;
-    return cut->latency + rows * cut->exchange_per_row + cut->hops * MAX(exposed, 0.0);
+    return cut->latency + rows * cut->exposed_per_row + cut->hops * MAX(exposed, 0.0);
 }
 
-double cut_seconds(const Search *search, const Shape *shape, const Pack *pack, const Cut *cut) {
-    const Problem *p = &search->problem;
-    double rows = (double)round_up(pack->rows, p->pack_multiple), attention = attention_seconds(p, shape, pack);
-    return compute_seconds(p, shape, pack, rows) + attention + link_seconds(cut, rows, attention);
+static inline double again_seconds(const Problem *p, double rows, int recompute) {
+    return recompute ? rows * p->recompute_seconds_per_token * recompute / (double)p->layers : 0;
 }
 
-double pack_seconds(const Search *search, const Shape *shape, const Pack *pack) {
+Setting price(const Search *search, Group *group) {
     const Problem *p = &search->problem;
-    if (!pack->count) return 0;
-    int64_t rows = round_up(pack->rows, p->pack_multiple);
-    if (!fits(p, pack, rows, shape->degree)) return INFINITY;
-    double attention = attention_seconds(p, shape, pack), links = INFINITY;
-    for (int k = 0; k < shape->cut_count; k++) {
-        double seconds = link_seconds(&shape->cuts[k], (double)rows, attention);
-        links = MIN(links, seconds);
+    const Shape *shape = group->shape;
+    const Pack *pack = &group->pack;
+    Setting best = {NULL, 0};
+    group->seconds = group->again = 0;
+    if (!pack->count) return best;
+    double rows = (double)round_up(pack->rows, p->pack_multiple), room = room_for_rows(p, pack, shape->degree);
+    double attention = attention_seconds(p, shape, pack), least = INFINITY;
+    for (const Cut *cut = shape->cuts; cut < shape->cuts + shape->cut_count; cut++) {
+        double seconds = link_seconds(cut, rows, attention);
+        if (seconds >= least) continue;
+        int recompute = group->recompute == NONE ? least_recompute(p, cut, rows, room) : group->recompute;
+        if (recompute == NONE || (group->recompute != NONE && !fits(p, cut, rows, room, recompute))) continue;
+        double again = again_seconds(p, rows, recompute);
+        if (seconds + again < least) least = seconds + again, group->again = again, best = (Setting){cut, recompute};
     }
-    return compute_seconds(p, shape, pack, (double)rows) + attention + links;
+    group->seconds = best.cut ? compute_seconds(p, shape, pack, rows) + attention + least : INFINITY;
+    return best;
 }
 
-int best_a2a(const Search *search, const Shape *shape, const Pack *pack) {
-    const Cut *best = shape->cuts;
-    for (const Cut *cut = best + 1; cut < shape->cuts + shape->cut_count; cut++)
-        if (cut_seconds(search, shape, pack, cut) < cut_seconds(search, shape, pack, best)) best = cut;
-    return best->a2a;
+int recompute_needed(const Search *search, Group group) {
+    const Problem *p = &search->problem;
+    const Cut *cut = price(search, &group).cut;
+    double rows = (double)round_up(group.pack.rows, p->pack_multiple);
+    return cut ? least_recompute(p, cut, rows, room_for_rows(p, &group.pack, group.degree)) : (int)p->most_recompute;
+}
+
+Parts parts_of(const Search *search, const Group *group) {
+    const Problem *p = &search->problem;
+    Parts parts = {.seconds = group->seconds, .again = group->again};
+    if (!p->stage_layers) return parts;
+    parts.encoder = (double)group->pack.vision * p->seconds_per_vision_token * group->shape->share +
+                    encoded_patches(p, group->shape, &group->pack) * p->seconds_per_patch;
+    parts.head = head_seconds(p, group->shape, &group->pack);
+    return parts;
 }
 
 /* The caller has checked that some degree holds the sample. */
 static int min_degree(const Search *search, const Sample *sample) {
     const Problem *p = &search->problem;
-    int degree = (int)MIN((sample->memory - 1) / p->max_tokens_per_rank + 1, search->ranks);
+    int most = (int)p->most_recompute, degree = degree_under(search, sample, most);
     for (; degree < search->ranks; degree++) {
+        if (!degree_allowed(search, degree)) continue;
+        bool with_a2a = degree > 1 && p->fixed_a2a > 1;
+        Cut leanest = {.saving = 1 - (with_a2a ? p->recomputed_memory_share_with_a2a : p->recomputed_memory_share)};
         Pack pack = {0};
         pack_add(&pack, sample, degree, 1);
-        if (degree_allowed(search, degree) && fits(p, &pack, round_up(pack.rows, p->pack_multiple), degree)) break;
+        if (fits(p, &leanest, (double)round_up(pack.rows, p->pack_multiple), room_for_rows(p, &pack, degree), most))
+            break;
     }
     return degree;
 }
 
-/* What a sample costs among others like it, in a group that is as full as memory or the step's length allows. */
-static double value_of(Search *search, const Sample *sample) {
+/* What a sample costs on this many ranks among others like it, in a group that is as full as memory or the step's
+ * length allows. */
+static double value_on(Search *search, const Sample *sample, int degree) {
     const Problem *p = &search->problem;
+    const Shape *shape = shape_at(search, 0, degree);
+    Pack pack = {0};
+    pack_add(&pack, sample, degree, 1);
     double step = search->total_work / search->ranks, best = INFINITY;
-    int lowest = (int)MIN(MAX(sample->min_degree, sample->work / step), search->ranks);
+    double rows = (double)round_up(pack.rows, p->pack_multiple), attention = attention_seconds(p, shape, &pack);
+    double part = MAX((double)sample->memory / (double)p->max_tokens_per_rank, sample->work / step) / degree;
+    for (const Cut *cut = shape->cuts; cut < shape->cuts + shape->cut_count; cut++) {
+        int recompute = least_recompute(p, cut, rows, room_for_rows(p, &pack, degree));
+        if (recompute == NONE && (p->most_recompute || cut->one_exchange)) continue;
+        double seconds = compute_seconds(p, shape, &pack, rows) + attention + link_seconds(cut, rows, attention);
+        double shared = (1 - MIN(part, 1.0)) * (p->seconds_per_micro_batch + cut->latency);
+        best = MIN(best, degree * (seconds + again_seconds(p, rows, MAX(recompute, 0)) - shared));
+    }
+    return best;
+}
+
+/* The best of `lowest` and the ever rounder degrees above it. */
+static double value_from(Search *search, const Sample *sample, int lowest) {
+    int64_t unit = MAX(search->problem.fixed_a2a, 1);
+    double best = INFINITY;
     for (int grain = 1, previous = 0; grain <= 2 * search->node_size; grain *= 2) {
-        int64_t unit = MAX(p->fixed_a2a, 1);
         int degree = lowest == 1 ? 1 : (int)MIN(round_up(lowest, grain * unit), search->ranks / unit * unit);
         if (degree == previous) continue;
-        previous = degree;
-        const Shape *shape = shape_at(search, 0, degree);
-        Pack pack = {0};
-        pack_add(&pack, sample, degree, 1);
-        double part = MAX((double)sample->memory / (double)p->max_tokens_per_rank, sample->work / step) / degree;
-        for (const Cut *cut = shape->cuts; cut < shape->cuts + shape->cut_count; cut++) {
-            double shared = (1 - MIN(part, 1.0)) * (p->seconds_per_micro_batch + cut->latency);
-            double value = degree * (cut_seconds(search, shape, &pack, cut) - shared);
-            best = MIN(best, value);
-        }
+        double value = value_on(search, sample, previous = degree);
+        best = MIN(best, value);
     }
+    return best;
+}
+
+static double value_of(Search *search, const Sample *sample) {
+    double step = search->total_work / search->ranks;
+    int lowest = (int)MIN(MAX(sample->min_degree, sample->work / step), search->ranks);
+    int plain = degree_under(search, sample, 0);
+    double best = value_from(search, sample, lowest);
+    if (plain > lowest) {
+        double wider = value_from(search, sample, plain), between = value_from(search, sample, MAX(lowest, plain / 2));
+        best = MIN(best, MIN(wider, between));
+    }
+    if (best == INFINITY) best = value_on(search, sample, sample->min_degree);
     return MAX(best, sample->work);
 }
 
@@ -159,18 +260,20 @@ void prepare(Search *search, const int64_t *node_of, const int64_t *sizes) {
     const Problem *p = &search->problem;
     prepare_pool(search, node_of);
     search->flat = p->lock_step || p->pipeline_stages > 1 || p->micro_batch_multiple > 1;
+    search->one_count = p->lock_step && p->most_recompute;
     search->samples = NEW(search->lasting, Sample, search->sample_count);
     for (int id = 0; id < search->sample_count; id++) {
         Sample *sample = &search->samples[id];
-        const int64_t *size = sizes + 3 * (size_t)id;
-        *sample = (Sample){.id = id, .tokens = size[0], .vision = size[1], .patches = size[2]};
+        const int64_t *size = sizes + 4 * (size_t)id;
+        *sample = (Sample){.id = id, .tokens = size[0], .vision = size[1], .patches = size[2], .supervised = size[3]};
         sample->charge = (int64_t)ceil(p->tokens_per_patch * (double)sample->patches);
         sample->memory = sample->tokens + sample->charge;
         sample->min_degree = min_degree(search, sample);
         double tokens = (double)sample->tokens;
         double work = tokens * (p->seconds_per_token + tokens * p->seconds_per_token_squared) + p->seconds_per_sample +
                       (double)sample->vision * p->seconds_per_vision_token +
-                      (double)sample->patches * p->seconds_per_patch;
+                      (double)sample->patches * p->seconds_per_patch +
+                      (double)sample->supervised * p->seconds_per_supervised_token;
         sample->work = MAX(work, 1e-18 * tokens); /* work is a divisor, and every cost may be zero */
         search->total_work += sample->work;
     }

@@ -5,13 +5,14 @@
 static double build_micro_batch(Builder *builder, double target) {
     Search *search = builder->search;
     double seconds = 0;
+    int crowding = builder->crowding; /* for seeds, which may recompute as much as the first */
     builder->gaps[0] = (Gap){0, search->ranks, target};
     builder->gap_count = 1;
     while (builder->gap_count && builder->queue.left) {
         Gap *gap = &builder->gaps[builder->gap_count - 1];
         gap->seconds = MAX(target, seconds);
         count_surplus(builder);
-        int64_t memory = search->problem.max_tokens_per_rank * gap->width;
+        int64_t memory = free_memory(search, &(Pack){0}, gap->width, crowding);
         double work = seconds ? gap->seconds * gap->width : INFINITY;
         Choice choice = {.score = INFINITY};
         int seed = seconds ? queue_find(&builder->queue, 0, memory, work) : queue_next(&builder->queue, 0);
@@ -27,6 +28,10 @@ static double build_micro_batch(Builder *builder, double target) {
             continue;
         }
         commit_group(builder, seed, &choice);
+        if (!seconds && choice.group.again) {
+            int needed = recompute_needed(search, choice.group);
+            crowding = MAX(crowding, needed);
+        }
         seconds = MAX(seconds, choice.group.seconds);
     }
     return seconds;
@@ -35,7 +40,8 @@ static double build_micro_batch(Builder *builder, double target) {
 /* The time of a micro-batch whose memory is full of the largest waiting samples. */
 static double full_seconds(const Builder *builder) {
     const Search *search = builder->search;
-    double capacity = (double)search->problem.max_tokens_per_rank * search->ranks, room = capacity, value = 0;
+    double capacity = (double)free_memory(search, &(Pack){0}, search->ranks, builder->crowding);
+    double room = capacity, value = 0;
     for (int sample = queue_next(&builder->queue, 0); sample < search->sample_count && room > 0;) {
         const Sample *own = &search->samples[sample];
         value += own->value * MIN(room / (double)own->memory, 1.0);
@@ -107,12 +113,25 @@ static double even_target(const Builder *builder, double left, double full) {
     return left / (double)(round_up(built + (int64_t)MAX(count, 1.0), search->problem.micro_batch_multiple) - built);
 }
 
+/* The count for all groups of the next micro-batch. */
+static int shared_recompute(const Builder *builder) {
+    Search *search = builder->search;
+    const Sample *largest = &search->samples[queue_next(&builder->queue, 0)];
+    int unit = (int)MAX(search->problem.fixed_a2a, 1), reach = MAX(builder->recipe->reach, largest->min_degree);
+    int degree = reach == 1 ? 1 : (int)MIN(round_up(reach, unit), search->ranks / unit * unit);
+    Group group = empty_group(search, 0, 0, degree, NONE);
+    pack_add(&group.pack, largest, degree, 1);
+    int needed = recompute_needed(search, group);
+    return MAX(needed, builder->recipe->crowding);
+}
+
 bool build_flat(Builder *builder) {
     Search *search = builder->search;
     Layout *layout = builder->layout;
     Ramp ramp = new_ramp(search, builder->recipe);
     int *place_of = NEW(search->scratch, int, search->sample_count), first_place = 0, end_place = 0;
     for (double on_ramp = 0; builder->queue.left; layout->phase_count++) {
+        if (search->one_count) builder->recompute = builder->crowding = shared_recompute(builder);
         double left = MAX(builder->value_left / search->ranks, 0.0), full = full_seconds(builder), target;
         double shortest = search->samples[queue_next(&builder->queue, 0)].value / search->ranks;
         if (search->problem.pipeline_stages > 1 && !builder->recipe->level) {

@@ -34,13 +34,15 @@ static void halve_phase(Search *search, Layout *layout, int phase) {
         } else if (group->pack.count > 1) {
             if (!twin[g]) {
                 twin[g] = layout->group_count++;
-                layout->groups[twin[g]] = (Group){phase + 1, group->first, group->degree, group->shape, {0}, 0};
+                layout->groups[twin[g]] = *group;
+                layout->groups[twin[g]].phase++;
+                layout->groups[twin[g]].pack = (Pack){0};
             }
             Group *other = &layout->groups[twin[g]];
             pack_add(&group->pack, &search->samples[sample], group->degree, -1);
             pack_add(&other->pack, &search->samples[sample], group->degree, 1);
-            group->seconds = pack_seconds(search, group->shape, &group->pack);
-            other->seconds = pack_seconds(search, other->shape, &other->pack);
+            price(search, group);
+            price(search, other);
             layout->group_of[sample] = twin[g];
         }
     }
@@ -63,6 +65,24 @@ void reach_multiple(Search *search, Layout *layout, bool shortest_first) {
         halve_phase(search, layout, chosen->phase);
         search->effort += 10.0 * search->sample_count;
     }
+}
+
+/* Where a micro-batch's groups recompute alike, gives each the least count that suits them all. */
+void agree_on_recompute(Search *search, Layout *layout) {
+    if (!search->one_count) return;
+    Block *mark = search->scratch->newest;
+    int *counts = NEW(search->scratch, int, layout->phase_count);
+    Group *end = layout->groups + layout->group_count;
+    for (Group *group = layout->groups; group < end; group++) {
+        int needed = recompute_needed(search, *group);
+        counts[group->phase] = MAX(counts[group->phase], needed);
+    }
+    for (Group *group = layout->groups; group < end; group++) {
+        group->recompute = counts[group->phase];
+        price(search, group);
+    }
+    search->effort += 60.0 * layout->group_count;
+    release(search->scratch, mark);
 }
 
 /* A stable counting sort of `order` by `keys`, which lie in [0, limit). */
@@ -108,6 +128,21 @@ int number_micro_batches(Search *search, const Layout *layout, int *batch_of, in
     return batches;
 }
 
+/* As pass_shares in timing.py. */
+static Parts pass_share(const Problem *p, int chunk, int chunks, bool backward) {
+    double direction = (backward ? 2.0 : 1.0) / 3;
+    if (!p->stage_layers) return (Parts){.seconds = direction / chunks, .again = (backward - direction) / chunks};
+    int stages = (int)p->pipeline_stages;
+    double layers = (double)p->stage_layers[chunk % stages] / (double)p->layers / (chunks / stages);
+    double share = direction * layers, encoder = backward ? p->encoder_backward_share : 1 - p->encoder_backward_share;
+    return (Parts){
+        .seconds = share,
+        .again = backward * layers - share,
+        .encoder = (chunk == 0) * encoder - share,
+        .head = (chunk == chunks - 1) * direction - share,
+    };
+}
+
 /* The passes of Megatron's 1F1B schedule, plain or interleaved, each after every pass that it waits for. `batches` is
  * a multiple of micro_batch_multiple. */
 int schedule_passes(Search *search, int batches, Pass **passes) {
@@ -131,8 +166,9 @@ int schedule_passes(Search *search, int batches, Pass **passes) {
                 int first = turn / (wave * virtuals) * wave, width = MIN(wave, batches - first);
                 int batch = first + (turn - first * virtuals) % width, lap = (turn - first * virtuals) / width;
                 if (done[batch] != (backward ? chunks + lap * stages + later : lap * stages + stage)) break;
+                int chunk = backward ? 2 * chunks - 1 - done[batch] : done[batch];
                 done[batch]++;
-                (*passes)[count++] = (Pass){batch, stage, (backward ? 2.0 : 1.0) / 3 / chunks};
+                (*passes)[count++] = (Pass){batch, stage, pass_share(p, chunk, chunks, backward)};
             }
         }
     }
@@ -150,6 +186,8 @@ double step_seconds(Search *search, const Layout *layout) {
     int *starts = NEW(search->scratch, int, batches + 1);
     for (int g = 0; g < layout->group_count; g++) starts[batch_of[g] + 1]++;
     for (int batch = 0; batch < batches; batch++) starts[batch + 1] += starts[batch];
+    Parts *parts = NEW(search->scratch, Parts, layout->group_count);
+    for (int k = 0; k < layout->group_count; k++) parts[k] = parts_of(search, &layout->groups[order[k]]);
     Pass *passes;
     int pass_count = schedule_passes(search, batches, &passes);
     bool piped = p->pipeline_stages > 1;
@@ -163,13 +201,13 @@ double step_seconds(Search *search, const Layout *layout) {
         for (size_t rank = 0; rank < ranks && p->lock_step; rank++) latest = MAX(latest, ready[rank]);
         if (pass->batch >= real || (p->sync_ends && (pass->batch == 0 || pass->batch == batches - 1)))
             for (size_t rank = 0; rank < ranks; rank++)
-                clock[rank] = MAX(ready[rank], latest) + pass->share * p->seconds_per_micro_batch;
+                clock[rank] = MAX(ready[rank], latest) + pass->share.seconds * p->seconds_per_micro_batch;
         for (int k = starts[pass->batch]; k < starts[pass->batch + 1]; k++) {
             const Group *group = &layout->groups[order[k]];
             double start = latest;
             for (int rank = group->first; rank < group->first + group->degree; rank++) start = MAX(start, ready[rank]);
-            for (int rank = group->first; rank < group->first + group->degree; rank++)
-                clock[rank] = start + pass->share * group->seconds;
+            double finish = start + pass_seconds(pass, &parts[k]);
+            for (int rank = group->first; rank < group->first + group->degree; rank++) clock[rank] = finish;
         }
         if (piped) memcpy(arrival, clock, ranks * sizeof(double));
     }

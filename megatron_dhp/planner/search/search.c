@@ -25,6 +25,7 @@ static Recipe nth_recipe(Search *search, int number) {
         .rise = 0.8,
         .fall = 0.9,
         .floor = 4,
+        .reach = search->node_size,
     };
     if (number < (search->flat ? 1 : 3)) return recipe;
     recipe.flat = search->flat || random_share(search) < 0.15;
@@ -35,6 +36,11 @@ static Recipe nth_recipe(Search *search, int number) {
     recipe.rise *= between(search, 0.7, 1.3);
     recipe.fall *= between(search, 0.7, 1.5);
     recipe.floor *= between(search, 0.5, 3);
+    int most = (int)search->problem.most_recompute;
+    if (!most) return recipe;
+    if (random_share(search) < 0.3) recipe.crowding = random_below(search, most / 2 + 1);
+    recipe.reach = 1 + random_below(search, MIN(2 * search->node_size, search->ranks));
+    if (random_share(search) < 0.3) recipe.reach = search->ranks;
     return recipe;
 }
 
@@ -63,6 +69,7 @@ static double bound_seconds(const Search *search) {
     const Problem *p = &search->problem;
     double tokens = 0;
     for (int sample = 0; sample < search->sample_count; sample++) tokens += (double)search->samples[sample].tokens;
+    if (p->most_recompute) tokens *= p->recomputed_memory_share;
     double fixed = tokens / (double)p->max_tokens_per_rank * p->seconds_per_micro_batch;
     return (search->total_work + fixed) / search->ranks / (double)p->pipeline_stages;
 }
@@ -105,12 +112,15 @@ static int64_t write_plan(Search *search, const Layout *layout, int64_t *groups,
     int *batch_of = NEW(search->scratch, int, layout->group_count);
     int *order = NEW(search->scratch, int, layout->group_count);
     number_micro_batches(search, layout, batch_of, order);
-    for (int g = 0; g < layout->group_count; g++, groups += 4) {
-        const Group *group = &layout->groups[g];
+    for (int g = 0; g < layout->group_count; g++, groups += 6) {
+        Group *group = &layout->groups[g];
+        Setting setting = price(search, group);
         groups[0] = batch_of[g];
         groups[1] = group->first;
         groups[2] = group->degree;
-        groups[3] = best_a2a(search, group->shape, &group->pack);
+        groups[3] = setting.cut->a2a;
+        groups[4] = setting.recompute;
+        groups[5] = setting.cut->one_exchange;
     }
     for (int sample = 0; sample < search->sample_count; sample++)
         group_of[search->samples[sample].id] = layout->group_of[sample];
@@ -129,9 +139,9 @@ static int64_t run(Search *search, const int64_t *node_of, const int64_t *sizes,
     return best.seconds < INFINITY ? write_plan(search, &best, groups, group_of) : 0;
 }
 
-/* `sizes` is [sample_count, 3], and every sample fits the pool. Writes (micro-batch, first rank, degree, a2a) for each
- * group, each sample's group, and the step's time. Returns the count of groups: 0 if no plan was found, and -1 if
- * memory ran out. It keeps no state, so threads may call it at once. */
+/* `sizes` is [sample_count, 4], and every sample fits the pool. Writes (micro-batch, first rank, degree, a2a,
+ * recompute, one exchange) for each group, each sample's group, and the step's time. Returns the count of groups: 0 if
+ * no plan was found, and -1 if memory ran out. It keeps no state, so threads may call it at once. */
 __attribute__((visibility("default"))) int64_t dhp_search(const Problem *problem, const int64_t *node_of,
                                                           const int64_t *sizes, int64_t sample_count,
                                                           int64_t only_static, int64_t *groups, int64_t *group_of,

@@ -19,21 +19,27 @@
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define NONE (-1)
 
-/* native.py mirrors this struct. The fields are those of Problem and CostModel, with 0 for None. */
+/* native.py mirrors this struct. The fields are those of Problem and CostModel, with 0 for None unless it says
+ * otherwise. */
 typedef struct {
     int64_t ranks, max_tokens_per_rank, kv_heads, pipeline_stages, virtual_stages, micro_batch_multiple;
-    int64_t lock_step, sync_ends, pack_multiple, max_a2a, fixed_a2a, static_degree;
+    int64_t lock_step, sync_ends, pack_multiple, max_a2a, fixed_a2a, static_degree, layers, most_recompute;
     double seconds_per_micro_batch, seconds_per_token, seconds_per_token_squared, seconds_per_hop;
     double ring_bytes_per_token, a2a_bytes_per_token, bytes_per_second_within_node, bytes_per_second_between_nodes;
     double seconds_per_vision_token, seconds_per_patch, seconds_per_sample;
     double ring_overlap, patches_per_frame, tokens_per_patch;
+    double seconds_per_supervised_token, encoder_backward_share, recompute_seconds_per_token;
+    double ring_seconds_per_token, a2a_seconds_per_token, exchange_seconds_per_token;
+    double exchange_tokens_per_key;                                   /* negative for None */
+    double recomputed_memory_share, recomputed_memory_share_with_a2a; /* the first stands in for None */
+    const int64_t *stage_layers;                                      /* NULL if it is empty */
 } Problem;
 
 typedef struct {
     int id;         /* its place in the caller's batch */
-    int min_degree; /* the smallest group that holds it */
+    int min_degree; /* the smallest group that holds it, under the most recompute */
     int next_size;  /* the first later sample that takes other memory or other tokens */
-    int64_t tokens, vision, patches;
+    int64_t tokens, vision, patches, supervised;
     int64_t charge; /* its patches' memory, in tokens */
     int64_t memory; /* tokens plus charge */
     double work;    /* rank-seconds of compute alone */
@@ -42,14 +48,17 @@ typedef struct {
 
 /* Sums over the samples of a group, padded for its degree. */
 typedef struct {
-    int64_t count, rows, charge, vision, patches;
+    int64_t count, rows, charge, vision, patches, supervised;
     double squares;
 } Pack;
 
-/* One way to cut a group into a2a sets and a ring. */
+/* One way to cut a group into a2a sets and a ring, and to run that ring. */
 typedef struct {
     int a2a;
-    double hops, latency, exchange_per_row, transfer_per_row, hiding;
+    bool one_exchange;
+    double latency, exposed_per_row;       /* what attention never hides */
+    double hops, transfer_per_row, hiding; /* transfers, each behind this share of attention */
+    double saving, keys_per_row;           /* the memory of a row that recompute can free, and that gathered keys add */
 } Cut;
 
 /* A degree, with the cuts that are allowed and what they cost where the group lies. */
@@ -61,10 +70,23 @@ typedef struct {
 
 typedef struct {
     int phase, first, degree; /* it runs on ranks [first, first + degree) */
+    int recompute;            /* its micro-batch's count where ranks must agree; NONE for the least that fits */
     const Shape *shape;
     Pack pack;
-    double seconds;
+    double seconds; /* infinite if the pack does not fit */
+    double again;   /* the part of them that is recompute */
 } Group;
+
+/* How a group runs. */
+typedef struct {
+    const Cut *cut; /* NULL if the pack does not fit */
+    int recompute;
+} Setting;
+
+/* A time, with the parts of it that are not spread over a pipeline as the layers' work is. */
+typedef struct {
+    double seconds, again, encoder, head;
+} Parts;
 
 /* A step as phases that follow one another. In a flat layout a phase is one micro-batch. Otherwise groups of a phase
  * may share ranks if one's lie inside the other's: run from wide to narrow, such groups never wait for each other,
@@ -79,7 +101,7 @@ typedef struct {
 /* A forward or backward pass of a micro-batch through one chunk of the model. */
 typedef struct {
     int batch, stage;
-    double share; /* of the micro-batch's time */
+    Parts share; /* of a group's time, and what each part's share differs from that */
 } Pass;
 
 typedef struct Block Block;
@@ -95,6 +117,7 @@ typedef struct {
     Sample *samples; /* by falling memory */
     double total_work, total_value;
     bool flat;      /* ranks cannot run ahead of each other, so each phase must be one micro-batch */
+    bool one_count; /* the groups of a micro-batch recompute alike */
     int *node_end;  /* by rank: the first rank of the next node */
     int node_size;  /* of the largest node */
     int a2a_count;  /* the a2a sizes that are allowed, rising */
@@ -116,6 +139,8 @@ typedef struct {
     double size;      /* of a flat layout's micro-batches, over the usual */
     double rise, fall; /* how steeply a pipeline's micro-batches grow and shrink, over the usual */
     double floor;      /* its first micro-batch's time, over a micro-batch's fixed cost */
+    int crowding;      /* the recomputed layers that a flat layout may spend on fuller packs */
+    int reach;         /* where groups recompute alike, the count lets the largest sample run on this many ranks */
 } Recipe;
 
 /* The samples that still wait for a group, by falling memory. */
@@ -137,10 +162,12 @@ void release(Arena *arena, Block *kept);                 /* frees all that is ne
 /* cost.c */
 void prepare(Search *search, const int64_t *node_of, const int64_t *sizes);
 const Shape *shape_at(Search *search, int first, int degree); /* NULL if no group may have this degree */
-int best_a2a(const Search *search, const Shape *shape, const Pack *pack);
-double cut_seconds(const Search *search, const Shape *shape, const Pack *pack, const Cut *cut);
-double pack_seconds(const Search *search, const Shape *shape, const Pack *pack); /* infinite over the budget */
-int64_t free_memory(const Search *search, const Pack *pack, int degree);         /* over all the group's ranks */
+Setting price(const Search *search, Group *group);             /* sets its time, at the cheapest setting */
+int recompute_needed(const Search *search, Group group);       /* by that setting; the most if there is none */
+Parts parts_of(const Search *search, const Group *group);
+bool fits_without_recompute(const Search *search, const Pack *pack, int degree);
+int64_t free_memory(const Search *search, const Pack *pack, int degree, int recompute); /* over all its ranks */
+int degree_under(const Search *search, const Sample *sample, int recompute); /* no fewer ranks hold the sample */
 
 /* queue.c */
 Queue new_queue(Search *search, const int *members, int count);
@@ -155,6 +182,7 @@ void queue_return(Queue *queue, int place);
 Layout new_layout(Search *search);
 void copy_layout(const Search *search, Layout *to, const Layout *from);
 void reach_multiple(Search *search, Layout *layout, bool shortest_first);
+void agree_on_recompute(Search *search, Layout *layout);
 int number_micro_batches(Search *search, const Layout *layout, int *batch_of, int *order);
 int schedule_passes(Search *search, int batches, Pass **passes);
 double step_seconds(Search *search, const Layout *layout);
@@ -168,6 +196,17 @@ bool build_layout(Search *search, const Recipe *recipe, Layout *layout);
 /* anneal.c */
 void anneal(Search *search, Layout *layout, double effort, double heat);
 
+/* Its shape is NULL if no group may have this degree. */
+static inline Group empty_group(Search *search, int phase, int first, int degree, int recompute) {
+    return (Group){phase, first, degree, recompute, shape_at(search, first, degree), {0}, 0, 0};
+}
+
+static inline double pass_seconds(const Pass *pass, const Parts *parts) {
+    const Parts *share = &pass->share;
+    return share->seconds * parts->seconds + share->again * parts->again +
+           (share->encoder * parts->encoder + share->head * parts->head);
+}
+
 static inline void pack_add(Pack *pack, const Sample *sample, int degree, int sign) {
     uint32_t chunks = 2 * (uint32_t)degree;
     int64_t rows = degree == 1 ? sample->tokens : 2 * (int64_t)(((uint32_t)sample->tokens + chunks - 1) / chunks);
@@ -177,6 +216,7 @@ static inline void pack_add(Pack *pack, const Sample *sample, int degree, int si
     pack->charge += sign * sample->charge;
     pack->vision += sign * sample->vision;
     pack->patches += sign * sample->patches;
+    pack->supervised += sign * sample->supervised;
     pack->squares += sign * padded * padded;
 }
 

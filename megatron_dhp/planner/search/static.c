@@ -10,10 +10,10 @@ typedef struct {
 /* The shape of a replica, with this a2a size alone. */
 static const Shape *fixed_shape(Search *search, int first, int degree, int a2a) {
     const Shape *open = shape_at(search, first, degree);
-    Shape *shape = allocate(search->lasting, 1, sizeof(Shape) + sizeof(Cut));
-    *shape = (Shape){.degree = degree, .cut_count = 1, .share = open->share};
+    Shape *shape = allocate(search->lasting, 1, sizeof(Shape) + 2 * sizeof(Cut));
+    *shape = (Shape){.degree = degree, .share = open->share};
     for (int k = 0; k < open->cut_count; k++)
-        if (open->cuts[k].a2a == a2a) shape->cuts[0] = open->cuts[k];
+        if (open->cuts[k].a2a == a2a) shape->cuts[shape->cut_count++] = open->cuts[k];
     return shape;
 }
 
@@ -42,21 +42,20 @@ static Deal deal_samples(Search *search, int degree) {
     return deal;
 }
 
-/* Adds the sample if it fits, and always to an empty group. */
+/* Adds the sample if it fits without recompute, and always to an empty group. */
 static bool offer(Search *search, Layout *layout, int id, int sample) {
     Group *group = &layout->groups[id];
     Pack pack = group->pack;
     pack_add(&pack, &search->samples[sample], group->degree, 1);
-    double seconds = pack_seconds(search, group->shape, &pack);
-    if (pack.count > 1 && seconds == INFINITY) return false;
+    if (pack.count > 1 && !fits_without_recompute(search, &pack, group->degree)) return false;
     group->pack = pack;
-    group->seconds = seconds;
+    price(search, group);
     layout->group_of[sample] = id;
     return true;
 }
 
 static int open_group(Search *search, Layout *layout, int phase, int first, int degree) {
-    layout->groups[layout->group_count] = (Group){phase, first, degree, shape_at(search, first, degree), {0}, 0};
+    layout->groups[layout->group_count] = empty_group(search, phase, first, degree, NONE);
     layout->phase_count = MAX(layout->phase_count, phase + 1);
     return layout->group_count++;
 }
@@ -69,7 +68,7 @@ static void pack_tightly(Search *search, Layout *layout, Queue *queue, int first
         for (int place = queue_next(queue, 0); place < queue->count;) {
             bool taken = offer(search, layout, id, queue->members[place]);
             if (taken) queue_take(queue, place);
-            int64_t memory = free_memory(search, &layout->groups[id].pack, degree) - spare;
+            int64_t memory = free_memory(search, &layout->groups[id].pack, degree, 0) - spare;
             place = queue_find(queue, taken ? place + 1 : queue_next_size(queue, place), memory, INFINITY);
         }
     }
@@ -104,15 +103,19 @@ static void pack_replicas(Search *search, const Deal *deal, double fill, bool ev
 static void try_a2a_sizes(Search *search, int degree, Layout *trial, Layout *best) {
     const Shape *open = shape_at(search, 0, degree);
     for (const Cut *cut = open->cuts; cut < open->cuts + open->cut_count; cut++) {
+        if (cut->one_exchange) continue;
         const Shape *shape = NULL;
         double busy = 0;
         for (Group *group = trial->groups; group < trial->groups + trial->group_count; group++) {
             if (!shape || group->first != group[-1].first) shape = fixed_shape(search, group->first, degree, cut->a2a);
             group->shape = shape;
-            group->seconds = pack_seconds(search, shape, &group->pack);
+            group->recompute = NONE;
+            price(search, group);
             busy += group->seconds;
         }
-        if (busy / (search->ranks / degree) / (double)search->problem.pipeline_stages > best->seconds) continue;
+        double least = busy / (search->ranks / degree) / (double)search->problem.pipeline_stages;
+        if (least == INFINITY || least > best->seconds) continue;
+        agree_on_recompute(search, trial);
         trial->seconds = step_seconds(search, trial);
         if (trial->seconds < best->seconds) copy_layout(search, best, trial);
     }
@@ -120,9 +123,9 @@ static void try_a2a_sizes(Search *search, int degree, Layout *trial, Layout *bes
 
 static bool holds_all(Search *search, int degree) {
     for (const Sample *sample = search->samples; sample < search->samples + search->sample_count; sample++) {
-        Pack pack = {0};
-        pack_add(&pack, sample, degree, 1);
-        if (pack_seconds(search, shape_at(search, 0, degree), &pack) == INFINITY) return false;
+        Group group = empty_group(search, 0, 0, degree, NONE);
+        pack_add(&group.pack, sample, degree, 1);
+        if (!price(search, &group).cut) return false;
     }
     return true;
 }
