@@ -48,7 +48,10 @@ def check_fit(
     table = SizeTable.checked(sizes)
     fixed = problem.static_degree if solver == "static" else None
     degree, budget = fixed or problem.degrees()[-1], problem.max_tokens_per_rank
-    fitting = problem.least_loads_alone(table, fixed) <= budget if fixed else problem.holds(table)
+    fitting = problem.least_loads_alone(table, degree) <= budget
+    if not fixed and not fitting.all():
+        on_one_rank = problem.least_loads_alone(table, 1) <= budget
+        fitting |= on_one_rank.all() if solver == "static" else on_one_rank
     if fitting.all():
         return
     sample = int(np.where(fitting, 0, table.tokens + patch_charges(table, problem.cost.tokens_per_patch)).argmax())

@@ -113,6 +113,7 @@ def _fitting_sizes(problem, draw, most_samples):
     while len(sizes) < count:
         tokens = max(1, int(longest * min(1, 1.05 * draw.random()) ** draw.choice([1, 4])))
         vision = draw.choice([0, draw.randint(0, tokens)])
-        if problem.fits(size := SampleSize(tokens, vision, 4 * vision)):
+        size = SampleSize(tokens, vision, 4 * vision)
+        if problem.least_load([size], problem.degrees()[-1]) <= problem.max_tokens_per_rank:  # as `static` needs
             sizes.append(size)
     return sizes

@@ -12,7 +12,7 @@ from megatron_dhp.planner import SOLVERS, Problem, SampleSize, bound_seconds, li
 from megatron_dhp.planner.paper import Split, solve_paper
 from megatron_dhp.planner.sizes import SizeTable
 from tests.planner import oracle
-from tests.planner.cases import COST, long_tail, problem_of, random_case
+from tests.planner.cases import COST, JOB_COST, long_tail, problem_of, random_case
 
 # As on CPU ranks, where a micro-batch costs as much as a thousand tokens.
 SLUGGISH = dataclasses.replace(COST, seconds_per_micro_batch=0.1, seconds_per_hop=0.02, ring_overlap=0)
@@ -102,6 +102,17 @@ def test_a_step_too_small_to_fill_its_pipeline_is_no_slower_than_the_papers(stag
 def test_fewer_samples_than_ranks(solver):
     (group,) = solve(problem_of(4, budget=16), [SampleSize(40)], solver).groups()
     assert group.degree >= 3
+
+
+@pytest.mark.parametrize("lock_step", [False, True])
+def test_a_sample_may_fit_one_rank_and_no_wider_group(lock_step):
+    cost = dataclasses.replace(JOB_COST, recomputed_memory_share_with_a2a=0.6, tokens_per_patch=1)
+    problem = problem_of(2, budget=100, cost=cost, layers=8, fixed_a2a=2, lock_step=lock_step)
+    sizes = [SampleSize(480), SampleSize(40, 30, 150)]
+    for solver in ("default", "paper"):
+        assert {g.samples: g.degree for g in solve(problem, sizes, solver).groups()} == {(0,): 1, (1,): 2}
+    with pytest.raises(DHPError, match=r"sample 0 has 480 tokens.*every layer recomputed.* to 144,"):
+        solve(problem, sizes, "static")
 
 
 def test_groups_keep_to_the_real_nodes():

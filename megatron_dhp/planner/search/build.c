@@ -140,6 +140,9 @@ void try_gap(Builder *builder, int seed, int gap_index, Choice *best) {
     int next = try_degrees(builder, seed, gap_index, lowest, widest, best);
     if (next && next < roomy) next = try_degrees(builder, seed, gap_index, roomy, widest, best);
     if (next && (next >= widest || best->score == INFINITY)) try_degree(builder, seed, gap_index, widest, best);
+    /* Groups that exchange heads keep more, so under a fixed a2a size one rank may hold what several do not. */
+    if (best->score == INFINITY && search->problem.most_recompute && own->min_degree == 1)
+        try_degree(builder, seed, gap_index, 1, best);
 }
 
 void commit_group(Builder *builder, int seed, Choice *choice) {
