@@ -141,7 +141,21 @@ class ModelDescription:
         return self._shared_empty_model.get_input_embeddings().padding_idx
 
     def layers_have(self, tensor: str) -> bool:
-        return f"{self.decoder_prefix}layers.0.{tensor}" in self.shapes
+        return bool(self._layers_with(tensor))
+
+    @cached_property
+    def sparse_layers(self) -> list[int]:
+        """The layers, from 0, that have experts."""
+        return self._layers_with("mlp.gate.weight")
+
+    @cached_property
+    def delta_layers(self) -> list[int]:
+        """The layers, from 0, that have a gated delta net in place of attention."""
+        return self._layers_with("linear_attn.A_log")
+
+    def _layers_with(self, tensor: str) -> list[int]:
+        layers = range(self.text.num_hidden_layers)
+        return [layer for layer in layers if f"{self.decoder_prefix}layers.{layer}.{tensor}" in self.shapes]
 
     @property
     def has_output_biases(self) -> bool:

@@ -53,9 +53,9 @@ class StoredWeights:
         blocks = (slice(row, row + _ROWS_AT_ONCE) for row in range(0, head.get_shape()[0], _ROWS_AT_ONCE))
         return not all(torch.equal(head[rows], embedding[rows]) for rows in blocks)
 
-    def __call__(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def __call__(self, name: str, shape: tuple[int, ...], expert: int | None = None) -> Tensor:
         file, key = self._places[self._require(name, shape)]
-        return file.get_tensor(key)
+        return file.get_tensor(key) if expert is None else file.get_slice(key)[expert]
 
     def _require(self, name: str, shape: tuple[int, ...]) -> str:
         """The plain name under which the files hold this tensor."""
@@ -78,8 +78,12 @@ class StoredWeights:
         return name
 
 
-def seeded_weights(name: str, shape: tuple[int, ...], *, seed: int, deviation: float) -> Tensor:
+def seeded_weights(
+    name: str, shape: tuple[int, ...], expert: int | None = None, *, seed: int, deviation: float
+) -> Tensor:
     """Draw a random tensor. Each has a seed of its own, so the model is the same under every parallel layout."""
+    if expert is not None:
+        name, shape = f"{name} {expert}", shape[1:]
     if len(shape) == 1:
         return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))

@@ -1,113 +1,154 @@
-"""How Megatron's parameters are made of transformers' tensors, in both directions."""
+"""Makes Megatron's parameters of transformers' tensors, and those of these again, by the table in `weight_rules`."""
 
 import re
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 from torch import Tensor
 
 from megatron_dhp.errors import DHPError
 from megatron_dhp.models.description import HEAD, ModelDescription
+from megatron_dhp.models.weight_rules import RULES, Cut, Rule, needed_tensors
 
 if TYPE_CHECKING:
     from megatron_dhp.models.vlm import VisionLanguageModel
 
 _TOWER = "tower."
-_PRODUCTS = {
-    "self_attention.linear_qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    "self_attention.linear_proj": ("self_attn.o_proj",),
-    "mlp.linear_fc1": ("mlp.gate_proj", "mlp.up_proj"),
-    "mlp.linear_fc2": ("mlp.down_proj",),
-}
-_IN_LAYER = {
-    "input_layernorm.weight": ("input_layernorm.weight",),
-    "pre_mlp_layernorm.weight": ("post_attention_layernorm.weight",),
-    # Transformer Engine's layers, and checkpoints of either kind, keep those two norms inside the next product.
-    "self_attention.linear_qkv.layer_norm_weight": ("input_layernorm.weight",),
-    "mlp.linear_fc1.layer_norm_weight": ("post_attention_layernorm.weight",),
-    "self_attention.q_layernorm.weight": ("self_attn.q_norm.weight",),
-    "self_attention.k_layernorm.weight": ("self_attn.k_norm.weight",),
-    **{
-        f"{product}.{kind}": tuple(f"{part}.{kind}" for part in parts)
-        for product, parts in _PRODUCTS.items()
-        for kind in ("weight", "bias")
-    },
-}
 _LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.+)")
-Read = Callable[[str, tuple[int, ...]], Tensor]  # the tensor of this plain name, which must have this shape
+_EXPERT = re.compile(r"(mlp\.experts\.)(\d+)\.(.+)")
+_LOCAL_EXPERT = (  # in Megatron's own experts, and in Transformer Engine's grouped ones
+    re.compile(r"mlp\.experts\.local_experts\.(?P<number>\d+)\.(?P<tensor>.+)"),
+    re.compile(r"mlp\.experts\.(?P<tensor>\w+\.weight)(?P<number>\d+)"),
+)
+
+
+class Read(Protocol):
+    def __call__(self, name: str, shape: tuple[int, ...], expert: int | None = None, /) -> Tensor:
+        """The tensor of this plain name, which must have this shape; or of a stack of experts, one."""
+
+
+@dataclass(frozen=True)
+class Source:
+    """Of which of transformers' tensors a parameter is made, and how."""
+
+    names: tuple[str, ...]  # plain
+    rule: Rule
+    description: ModelDescription
+    expert: int | None = None  # its place in those tensors, which are then stacks
+
+    @property
+    def cut(self) -> Cut:
+        return self.rule.cut
+
+    @property
+    def heights(self) -> list[int]:
+        """The rows of each tensor, or of one expert's slice."""
+        return [self.description.shapes[name][self.expert is not None] for name in self.names]
+
+    def rows(self, rank: int = 0, ranks: int = 1) -> Tensor:
+        """The rows that a TP rank holds, in its order, as numbers in the tensors laid one after another."""
+        sections = self.rule.arrangement(torch.arange(sum(self.heights)).split(self.heights), self.description)
+        return torch.cat([rows.chunk(ranks)[rank] if self.cut is Cut.ROWS else rows for rows in sections])
+
+    def shard(self, parts: Sequence[Tensor], rank: int, ranks: int) -> Tensor:
+        """A TP rank's parameter. One that is cut by words is not for here: its padding is Megatron's choice."""
+        if self.cut is Cut.ROWS:
+            return torch.cat(list(parts))[self.rows(rank, ranks)]
+        return parts[0].chunk(ranks, dim=1)[rank] if self.cut is Cut.COLUMNS else parts[0]
+
+    def split(self, whole: Tensor) -> dict[str, Tensor]:
+        """Transformers' tensors from the parameter uncut, or from all experts' in a stack."""
+        if self.cut is Cut.WORDS:
+            return {self.names[0]: whole[: self.description.text.vocab_size]}
+        if len(self.names) == 1:
+            return {self.names[0]: whole}
+        return dict(zip(self.names, whole[self.rows().argsort()].split(self.heights), strict=True))
+
+
+def source_of(name: str, description: ModelDescription) -> Source:
+    """For a parameter as `named_parameters` or a checkpoint names it."""
+    prefix = description.decoder_prefix
+    if name.startswith(_TOWER):
+        rule = Rule((name.removeprefix(_TOWER),))
+        return Source(rule.parts, rule, description)
+    outside_layers = {
+        "embedding.word_embeddings.weight": Rule((description.embedding,), Cut.WORDS),
+        "decoder.final_layernorm.weight": Rule((f"{prefix}norm.weight",)),
+        "output_layer.weight": Rule((description.embedding if description.tied else HEAD,), Cut.WORDS),
+    }
+    if name in outside_layers:
+        return Source(outside_layers[name].parts, outside_layers[name], description)
+    if layer := _LAYER.fullmatch(name):
+        expert = _EXPERT.fullmatch(layer[2])
+        if found := RULES.get(expert[1] + expert[3] if expert else layer[2]):
+            names = tuple(f"{prefix}layers.{layer[1]}.{part}" for part in found.parts)
+            if all(part in description.shapes for part in names):
+                return Source(names, found, description, int(expert[2]) if expert else None)
+    raise DHPError(
+        f"the parameter {name} has no counterpart in {description.checkpoint.name}: drop the flag that adds it, or "
+        "give as --hf-model the model that this run started from."
+    )
 
 
 def require_known_tensors(description: ModelDescription) -> None:
     """Refuse a language model that has tensors which our decoder would leave out, or lacks some that it needs."""
-    prefix = description.decoder_prefix
-    known = {"embed_tokens.weight", "norm.weight", HEAD, *(part for parts in _IN_LAYER.values() for part in parts)}
-    found = {re.sub(r"^layers\.\d+\.", "", n.removeprefix(prefix)) for n in description.shapes if n.startswith(prefix)}
-    optional = {name for name in known if name.endswith(("bias", "q_norm.weight", "k_norm.weight", HEAD))}
-    if unlike := sorted((found - known) | (known - optional - found)):
+    prefix, layers = description.decoder_prefix, range(description.text.num_hidden_layers)
+    needed = {"embed_tokens.weight", "norm.weight"} | {
+        f"layers.{n}.{part}"
+        for n in layers
+        for part in needed_tensors(delta_net=n in description.delta_layers, experts=n in description.sparse_layers)
+    }
+    known = {HEAD} | needed | {f"layers.{n}.{part}" for n in layers for rule in RULES.values() for part in rule.parts}
+    found = {name.removeprefix(prefix) for name in description.shapes if name.startswith(prefix)}
+    if unlike := sorted({re.sub(r"^layers\.\d+\.", "", name) for name in (found - known) | (needed - found)}):
         raise DHPError(
             f"the language model of {description.checkpoint.name} differs from Llama's and Qwen's in the tensors "
             f"{', '.join(unlike)}, so the family {description.family.name} cannot train it: use another checkpoint."
         )
 
 
-def sources(name: str, description: ModelDescription) -> tuple[str, ...]:
-    """Transformers' names for a parameter's parts. Layers are numbered over the whole model."""
-    if name.startswith(_TOWER):
-        return (name.removeprefix(_TOWER),)
-    outside_layers = {
-        "embedding.word_embeddings.weight": description.embedding,
-        "decoder.final_layernorm.weight": f"{description.decoder_prefix}norm.weight",
-        "output_layer.weight": description.embedding if description.tied else HEAD,
-    }
-    if name in outside_layers:
-        return (outside_layers[name],)
-    layer = _LAYER.fullmatch(name)
-    if layer is None or layer[2] not in _IN_LAYER:
-        raise DHPError(
-            f"the parameter {name} has no counterpart in {description.checkpoint.name}: drop the flag that adds it."
-        )
-    return tuple(f"{description.decoder_prefix}layers.{layer[1]}.{part}" for part in _IN_LAYER[layer[2]])
+def whole_name(name: str, model: "VisionLanguageModel") -> str:
+    """A rank's name for a parameter, with layers and experts numbered over the whole model."""
+    if (found := _LAYER.fullmatch(name)) is None:
+        return name
+    layer, rest = model.decoder.layers[int(found[1])], found[2]
+    for spelling in _LOCAL_EXPERT:
+        if expert := spelling.fullmatch(rest):
+            rest = f"mlp.experts.{layer.mlp.local_expert_indices[int(expert['number'])]}.{expert['tensor']}"
+    return f"decoder.layers.{layer.layer_number - 1}.{rest}"
 
 
 def named_parameters(model: "VisionLanguageModel") -> Iterator[tuple[str, Tensor]]:
-    """One pipeline stage's parameters, with its layers numbered over the whole model."""
+    """This rank's parameters, by their whole names."""
     for name, parameter in model.named_parameters():
-        if layer := _LAYER.fullmatch(name):
-            name = f"decoder.layers.{model.decoder.layers[int(layer[1])].layer_number - 1}.{layer[2]}"
-        yield name, parameter
+        yield whole_name(name, model), parameter
 
 
+@torch.no_grad()
 def fill_parameters(model: "VisionLanguageModel", read: Read, *, with_tower: bool = True) -> None:
-    """Set this rank's shard of every parameter. No more than one whole tensor is in memory at a time."""
-    description, tp = model.description, model.pg_collection.tp
+    """Set this rank's shard of every parameter. Only one parameter's tensors, or one expert's, are read at a time."""
+    description, groups = model.description, model.pg_collection
     for name, parameter in named_parameters(model):
         if name.startswith(_TOWER) and not with_tower:
             continue
-        names = sources(name, description)
-        parts = [read(source, description.shapes[source]) for source in names]
-        if len(parts) == 3:  # Megatron keeps each KV head beside its query heads
-            groups = description.text.num_key_value_heads
-            parts = [torch.cat([part.unflatten(0, (groups, -1)) for part in parts], dim=1).flatten(0, 1)]
-        with torch.no_grad():
-            if names[0] in (description.embedding, HEAD):
-                words = parts[0][tp.rank() * len(parameter) :][: len(parameter)]
-                parameter.zero_()[: len(words)] = words
-            elif len(parts) == 2:  # each TP rank has its share of the gate, then its share of the other half
-                parameter.copy_(torch.cat([part.chunk(tp.size())[tp.rank()] for part in parts]))
-            else:
-                cut = [axis for axis, size in enumerate(parts[0].shape) if size != parameter.shape[axis]]
-                parameter.copy_(parts[0].chunk(tp.size(), cut[0])[tp.rank()] if cut else parts[0])
+        source = source_of(name, description)
+        parts = [read(part, description.shapes[part], source.expert) for part in source.names]
+        tp = groups.tp if source.expert is None else groups.expt_tp
+        if source.cut is Cut.WORDS:
+            words = parts[0][tp.rank() * len(parameter) :][: len(parameter)]
+            parameter.zero_()[: len(words)] = words
+        else:
+            parameter.copy_(source.shard(parts, tp.rank(), tp.size()))
 
 
 def split_parameter(name: str, whole: Tensor, description: ModelDescription) -> dict[str, Tensor]:
     """Transformers' tensors from a parameter as a distributed checkpoint holds it, uncut by TP."""
-    names = sources(name, description)
-    if names[0] in (description.embedding, HEAD):
-        return {names[0]: whole[: description.text.vocab_size]}
-    if len(names) == 3:
-        groups, width = description.text.num_key_value_heads, description.head_dim
-        grouped = whole.unflatten(0, (groups, -1))
-        parts = [part.flatten(0, 1) for part in grouped.split([grouped.shape[1] - 2 * width, width, width], dim=1)]
-        return dict(zip(names, parts, strict=True))
-    return dict(zip(names, whole.chunk(2) if len(names) == 2 else [whole], strict=True))
+    source = source_of(name, description)
+    if len(source.names) > 1 and len(whole) != sum(source.heights):
+        raise DHPError(
+            f"{name} has {len(whole)} rows in the checkpoint, but {sum(source.heights)} in "
+            f"{description.checkpoint.name}: give as --hf-model the model that this run started from."
+        )
+    return source.split(whole)

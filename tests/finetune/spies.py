@@ -30,6 +30,9 @@ def first_gradients(expected_file, least_norm=1e-6):
     errors, finalize = {}, training.finalize_model_grads
     expected = torch.load(expected_file)
 
+    def read(name, shape, expert=None):
+        return expected.get(name, torch.full(shape, torch.nan))[... if expert is None else expert]
+
     def compare(chunks, *args, **kwargs):
         finalize(chunks, *args, **kwargs)
         for chunk in [] if errors else chunks:
@@ -37,7 +40,7 @@ def first_gradients(expected_file, least_norm=1e-6):
             model = unwrap_model(chunk)
             weights = {name: parameter.detach().clone() for name, parameter in named_parameters(model)}
             # The loader cuts the reference's gradients as it cuts weights. A wrong cut would already fail the loss.
-            fill_parameters(model, lambda name, shape: expected.get(name, torch.full(shape, torch.nan)))
+            fill_parameters(model, read)
             for name, parameter in named_parameters(model):
                 if parameter.requires_grad:
                     errors[name] = ((parameter.main_grad - parameter).norm() / (parameter.norm() + least_norm)).item()
