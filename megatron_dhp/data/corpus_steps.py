@@ -29,7 +29,7 @@ class CorpusSteps:
 
     def largest(self, problem: Problem, degree: int) -> NamedSize:
         sizes = self._corpus.size_table(np.arange(len(self._corpus)))
-        index = int(np.argmax(problem.loads_alone(sizes, degree)))
+        index = int(np.argmax(problem.least_loads_alone(sizes, degree)))
         return NamedSize(sizes[index], self._corpus.name(index))
 
     def open(self, planner: StepPlanner) -> None:

@@ -9,6 +9,7 @@ from megatron_dhp.config.refusals import Spelling
 from megatron_dhp.config.rules import (
     freezing_refusals,
     idle_planner_settings,
+    own_memory_setting,
     static_a2a_size,
     transformer_engine_version,
     validate,
@@ -19,6 +20,7 @@ from megatron_dhp.models.description import ModelDescription
 from megatron_dhp.models.sources import StoredWeights
 from megatron_dhp.models.tower import Tuning
 from megatron_dhp.models.weights import require_known_tensors
+from megatron_dhp.planner.builder import Parallelism
 from megatron_dhp.runtime.device import accelerator
 
 _APEX_FUSION = "fused_weight_gradient_mlp_cuda"  # Megatron's output layer needs it, even beside Transformer Engine
@@ -135,6 +137,21 @@ def set_parallel_arguments(args: argparse.Namespace) -> int:
     args.seq_length = longest + -longest % (2 * args.context_parallel_size)
     args.max_position_embeddings = max(args.max_position_embeddings, args.seq_length)
     return longest
+
+
+def parallelism_of(args: argparse.Namespace) -> Parallelism:
+    """As far as it bears on memory. Which ranks share a node is not known before the groups exist."""
+    config, stages = DHPConfig.from_arguments(args), args.pipeline_model_parallel_size
+    return Parallelism(
+        pools=[range(args.world_size // args.tensor_model_parallel_size // stages)],
+        pipeline_stages=stages,
+        plans_recompute=config.plans_recompute(own_memory_setting(args) is not None),
+        virtual_stages=args.virtual_pipeline_model_parallel_size,
+        micro_batches_per_wave=args.microbatch_group_size_per_vp_stage,
+        sequence_parallel=args.sequence_parallel,
+        fixed_a2a=config.a2a_size,
+        static_degree=config.static_degree,
+    )
 
 
 def _free_batch_from_pool(args: argparse.Namespace) -> None:

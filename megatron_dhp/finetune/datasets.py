@@ -1,31 +1,23 @@
 """Megatron's data flags, read as manifests."""
 
 import argparse
-import contextlib
-import os
-from collections.abc import Callable, Iterator
-from datetime import timedelta
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-import torch.distributed as dist
 from megatron.training import print_rank_0
 from megatron.training.utils import get_blend_and_blend_per_split
 
 from megatron_dhp.data.corpus import Corpus, open_corpus
-from megatron_dhp.data.corpus_steps import CorpusSteps
 from megatron_dhp.data.processors import Processor
+from megatron_dhp.data.selection import Limit
 from megatron_dhp.data.settings import DataSettings
 from megatron_dhp.errors import DHPError
+from megatron_dhp.finetune.arguments import parallelism_of
 from megatron_dhp.hosts.handlers import SPLITS
 from megatron_dhp.planner import ModelShape, SizeTable
-from megatron_dhp.planner.load import sample_loads
-from megatron_dhp.planner.memory import tokens_per_patch
+from megatron_dhp.planner.builder import BudgetOrigin, TokenBudget, build_problem
 
 _DEFAULT_EVALUATION_STEPS = 10
-_PATIENCE = timedelta(days=1)  # indexing a large corpus can take hours; a launcher ends the job if rank 0 dies
-_STORES: list[dist.Store] = []  # kept, so that the server stays up until the process group has taken it over
 
 _Blend = tuple[tuple[float | None, str], ...]  # each manifest's weight and path
 
@@ -63,66 +55,28 @@ def set_evaluation_arguments(args: argparse.Namespace) -> None:
         args.eval_interval = 1000
 
 
-def open_datasets(
-    args: argparse.Namespace,
-    processor: Processor,
-    settings: DataSettings,
-    longest: int,
-    shape_for: Callable[[int], ModelShape],
-) -> tuple[dict[str, CorpusSteps], ModelShape]:
-    """The splits that have data, and the model's shape for this data's typical patches in a frame."""
-    limit, limit_name = _limit(args, longest, shape_for(1))
+def open_corpora(
+    args: argparse.Namespace, processor: Processor, settings: DataSettings, longest: int, shape: ModelShape, first: bool
+) -> dict[str, Corpus]:
+    """The splits that have data. The rank that goes `first` looks for changed media."""
+    limit, limit_name = _limit(args, longest, shape)
     opened: dict[_Blend, Corpus] = {}
     corpora = {}
-    with _rank_zero_first() as first:
-        for split, found in _manifests(args).items():
-            if found is None or (split != "train" and not args.eval_iters):
-                continue
-            manifests, (begin, end) = found
-            if manifests not in opened:
-                opened[manifests] = open_corpus(
-                    manifests,
-                    processor,
-                    settings,
-                    limit=limit,
-                    limit_name=limit_name,
-                    progress=first,
-                    check_media=first,
-                )
-                print_rank_0("\n".join(f"[dhp] {line}" for line in opened[manifests].summary()))
-            corpora[split] = opened[manifests]
-            if (begin, end) != (0, 1):
-                corpora[split] = opened[manifests].part(begin, end, f"the {split} share of --split {args.split}")
+    for split, found in _manifests(args).items():
+        if found is None or (split != "train" and not args.eval_iters):
+            continue
+        manifests, (begin, end) = found
+        if manifests not in opened:
+            opened[manifests] = open_corpus(
+                manifests, processor, settings, limit=limit, limit_name=limit_name, progress=first, check_media=first
+            )
+            print_rank_0("\n".join(f"[dhp] {line}" for line in opened[manifests].summary()))
+        corpora[split] = opened[manifests]
+        if (begin, end) != (0, 1):
+            corpora[split] = opened[manifests].part(begin, end, f"the {split} share of --split {args.split}")
     if not corpora:
         raise DHPError("no data was given: name a JSON or JSONL manifest of conversations with --data-path.")
-    steps = partial(CorpusSteps, seed=args.seed, workers=args.num_workers, mask_broken=settings.broken_media == "mask")
-    sources = {split: steps(corpus) for split, corpus in corpora.items()}
-    return sources, shape_for(next(iter(corpora.values())).patches_per_frame())
-
-
-@contextlib.contextmanager
-def _rank_zero_first() -> Iterator[bool]:
-    """Let rank 0 go first, at a time when no process group exists yet, and yield whether this is rank 0.
-
-    All leave together, so that an error which all ranks meet is shown by all.
-    """
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield True
-        return
-    store, rank, world_size = next(dist.rendezvous("env://", timeout=_PATIENCE))
-    key = f"dhp/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/index"
-    if rank > 0:
-        store.wait([f"{key}/ready"], _PATIENCE)
-    try:
-        yield rank == 0
-    finally:
-        store.set(f"{key}/ready", "")
-        if store.add(f"{key}/done", 1) == world_size:
-            store.set(f"{key}/all", "")
-        # Rank 0 may be the store's server, and then a peer that is still listening hears it close.
-        with contextlib.suppress(dist.DistNetworkError):
-            store.wait([f"{key}/all"], _PATIENCE)
-        _STORES.append(store)
+    return corpora
 
 
 def _manifests(args: argparse.Namespace) -> dict[str, _Split | None]:
@@ -152,18 +106,18 @@ def _stretches(split: str) -> list[tuple[float, float]]:
     return [(ends[i], ends[i + 1]) for i in range(3)]
 
 
-def _limit(args: argparse.Namespace, longest: int, shape: ModelShape) -> tuple[Callable[[np.ndarray], np.ndarray], str]:
+def _limit(args: argparse.Namespace, longest: int, shape: ModelShape) -> tuple[Limit, str]:
     """Which sizes may be trained on. A budget that comes from memory is known, and checked, once the model is built."""
     budget, name = args.dhp_max_tokens_per_rank, f"--seq-length {longest}"
     if budget is None:
         return lambda sizes: SizeTable(sizes).tokens <= longest, name
-    pool = args.world_size // args.tensor_model_parallel_size // args.pipeline_model_parallel_size
-    degree = args.dhp_static_degree or pool - pool % (args.dhp_a2a_size or 1)
-    charge = tokens_per_patch(shape)
-    multiple = args.tensor_model_parallel_size if args.sequence_parallel else 1
+    # What a given budget holds depends on neither the device nor its links.
+    problem = build_problem(shape, parallelism_of(args), "cpu", TokenBudget(budget, BudgetOrigin.GIVEN))
+    degree = problem.static_degree or problem.degrees()[-1]
 
     def fits(sizes: np.ndarray) -> np.ndarray:
-        loads = sample_loads(sizes, degree, tokens_per_patch=charge, pack_multiple=multiple)
-        return (loads <= budget) & (SizeTable(sizes).tokens <= longest)
+        table = SizeTable(sizes)
+        return (problem.least_loads_alone(table, degree) <= budget) & (table.tokens <= longest)
 
-    return fits, f"{degree} ranks at --dhp-max-tokens-per-rank {budget}, or {name}"
+    recomputing = " with every layer recomputed" if problem.most_recompute else ""
+    return fits, f"{degree} ranks at --dhp-max-tokens-per-rank {budget}{recomputing}, or {name}"

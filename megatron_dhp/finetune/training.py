@@ -3,7 +3,7 @@
 import argparse
 import traceback
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -27,8 +27,10 @@ from megatron_dhp.finetune.arguments import (
     set_parallel_arguments,
     tuning_of,
 )
-from megatron_dhp.finetune.datasets import open_datasets, set_evaluation_arguments
+from megatron_dhp.finetune.datasets import open_corpora, set_evaluation_arguments
+from megatron_dhp.finetune.first_rank import rank_zero_first
 from megatron_dhp.finetune.origin import RunOrigin, refuse_another_model
+from megatron_dhp.finetune.stages import LayerSplit
 from megatron_dhp.hosts.handlers import SPLITS
 from megatron_dhp.hosts.megatron_lm import hooks
 from megatron_dhp.hosts.megatron_lm.run import PlannedDataset
@@ -56,10 +58,12 @@ class FineTuning:
     shape: ModelShape
     sources: Mapping[str, CorpusSteps]  # by split
     origin: RunOrigin
+    layer_split: LayerSplit
 
     def build_model(self, config: TransformerConfig | None = None, **placement: Any) -> VisionLanguageModel:
         args = get_args()
         config = config or arguments.core_transformer_config_from_args(args)
+        self.layer_split.check(config)
         config.perform_initialization = False  # every parameter is set below
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(args.seed)  # transformers initialises the tower, alike on all ranks
@@ -75,6 +79,17 @@ class FineTuning:
         seeded = partial(seeded_weights, seed=args.seed, deviation=args.init_method_std)
         fill_parameters(model, self.stored or seeded, with_tower=self.stored is not None)
         return model
+
+    def save_checkpoint(self, original: Callable[..., object], iteration: int, *args: object, **kwargs: object) -> None:
+        """Megatron's own, with our notes on the run's model, data and layer split."""
+        self.origin.save()
+        note_split = partial(self.layer_split.save, iteration, bool(kwargs.get("release")))
+        is_by_rank = get_args().ckpt_format == "torch"
+        if is_by_rank:  # these must never be without the note; the others' folder must be empty until they are saved
+            note_split()
+        original(iteration, *args, **kwargs)
+        if not is_by_rank and not kwargs.get("non_persistent_ckpt"):
+            note_split()
 
     def datasets(self) -> tuple[PlannedDataset | None, ...]:
         """Megatron asks for them once it has loaded the checkpoint."""
@@ -98,12 +113,19 @@ def open_fine_tuning(
     set_evaluation_arguments(args)
     require_schedule(args)
     refuse_another_model(args, description)
+    layer_split = LayerSplit(args)
     validate_args()
     if not planned:
         print_rank_0(f"> without --dhp: static groups of {args.context_parallel_size} ranks, on DHP's attention")
     settings = DataSettings.from_arguments(args)
     processor = load_processor(args.hf_model, settings)
-    sources, shape = open_datasets(args, processor, settings, longest, partial(_shape, args, description, tuning))
+    with rank_zero_first() as turn:
+        corpora = open_corpora(args, processor, settings, longest, _shape(args, description, tuning, 1), turn.is_first)
+        foremost = next(iter(corpora.values()))
+        shape = _shape(args, description, tuning, foremost.patches_per_frame())
+        layer_split.settle(turn, foremost, shape)
+    steps = partial(CorpusSteps, seed=args.seed, workers=args.num_workers, mask_broken=settings.broken_media == "mask")
+    sources = {split: steps(corpus) for split, corpus in corpora.items()}
     origin = RunOrigin(args, description, sources["train"].fingerprint if "train" in sources else None)
     return FineTuning(
         description=description,
@@ -113,6 +135,7 @@ def open_fine_tuning(
         shape=shape,
         sources=sources,
         origin=origin,
+        layer_split=layer_split,
     )
 
 
@@ -122,7 +145,8 @@ def _shape(args: argparse.Namespace, description: ModelDescription, tuning: Tuni
         trainable, recompute = not tuning.freeze_encoder, tuning.recompute_encoder
         vision = vision_shape(description.encoder, frame_patches, trainable=trainable, recompute=recompute)
     config = argparse.Namespace(**vars(args), gated_linear_unit=True)
-    return model_shape(config, args.padded_vocab_size, trainable=not tuning.freeze_language, vision=vision)
+    shape = model_shape(config, args.padded_vocab_size, trainable=not tuning.freeze_language, vision=vision)
+    return replace(shape, fused_layers=args.transformer_impl == "transformer_engine")
 
 
 def forward_step(batches: object, model: VisionLanguageModel) -> tuple[Tensor, Callable[..., object]]:
@@ -168,9 +192,8 @@ def pretrain() -> None:
     def provide_datasets(sample_counts: object, vp_stage: int | None = None) -> tuple[PlannedDataset | None, ...]:
         return opened[-1].datasets()
 
-    def save_checkpoint(original: Callable[..., object], *args: object, **kwargs: object) -> object:
-        opened[-1].origin.save()
-        return original(*args, **kwargs)
+    def save_checkpoint(original: Callable[..., object], *args: Any, **kwargs: Any) -> None:
+        opened[-1].save_checkpoint(original, *args, **kwargs)
 
     provide_datasets.is_distributed = True  # type: ignore[attr-defined]
     patches = Patches("Megatron-LM")
@@ -178,7 +201,7 @@ def pretrain() -> None:
     patches.apply(
         [
             Hook("megatron.training.arguments:validate_args", validate_args, "reads the checkpoint's config"),
-            Hook("megatron.training.checkpointing:save_checkpoint", save_checkpoint, "notes the run's model and data"),
+            Hook("megatron.training.checkpointing:save_checkpoint", save_checkpoint, "notes how it was made"),
         ]
     )
     try:

@@ -47,8 +47,11 @@ class Activations:
     @cached_property
     def bytes_per_token(self) -> float:
         """For each token of the budget, on the fullest stage, in the group shape that keeps most."""
-        rows = {stage: self._row(stage) for stage in self._stages}
-        return max(stage.in_flight * row.kept + row.passing for stage, row in rows.items())
+        return max(map(self.bytes_per_token_on, range(len(self._stages))))
+
+    def bytes_per_token_on(self, stage: int) -> float:
+        row = self._row(self._stages[stage])
+        return self._stages[stage].in_flight * row.kept + row.passing
 
     @property
     def reserve_bytes(self) -> float:
