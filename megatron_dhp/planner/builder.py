@@ -177,24 +177,24 @@ def _with_charges(cost: CostModel, shape: ModelShape, parallelism: Parallelism, 
 
 def _measured_cost(profile: Profile, estimate: CostModel, budget: TokenBudget) -> CostModel:
     """The profile's costs, with this data's frame size, and the estimate for what was not measured."""
-    cost, measured_budget = profile.cost, budget.origin is BudgetOrigin.MEASURED
+    cost, fills_memory = profile.cost, budget.origin is BudgetOrigin.MEASURED
     cost = replace(
         cost,
         patches_per_frame=estimate.patches_per_frame,
         encoder_backward_share=estimate.encoder_backward_share,
-        # Where no exchange was timed, none is planned.
+        # A profile that knows nothing of the one exchange has no time for it, so none is planned.
         exchange_tokens_per_key=cost.exchange_tokens_per_key and estimate.exchange_tokens_per_key,
     )
     if not cost.recompute_seconds_per_token:
         expected = estimate.seconds_per_token + profile.shape.full_logits * estimate.seconds_per_supervised_token
         slowdown = cost.seconds_per_token / expected or 1.0
         cost = replace(cost, recompute_seconds_per_token=slowdown * estimate.recompute_seconds_per_token)
-    if measured_budget and (cost.recomputed_memory_share_with_a2a is not None or estimate.recomputed_memory_share == 1):
+    if fills_memory and ("recomputed_tokens_per_rank" in profile.memory or estimate.recomputed_memory_share == 1):
         return cost
     return replace(
         cost,
         # Beside fewer activations, an encoder's passing ones may show, which the measured peaks had hidden.
-        tokens_per_patch=max(estimate.tokens_per_patch, cost.tokens_per_patch if measured_budget else 0.0),
+        tokens_per_patch=max(estimate.tokens_per_patch, cost.tokens_per_patch if fills_memory else 0.0),
         recomputed_memory_share=estimate.recomputed_memory_share,
         recomputed_memory_share_with_a2a=estimate.recomputed_memory_share_with_a2a,
     )

@@ -4,12 +4,13 @@ A peak is the largest of several sums that are each linear in the rows, with no 
 take at most k times the memory, and a micro-batch is tried only once a smaller one has shown that it fits.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 from megatron_dhp.engine.calibration.runner import TrialRunner
-from megatron_dhp.engine.calibration.trials import TrialDesign
+from megatron_dhp.engine.calibration.trials import ONE_RANK, TEXT, Mix, Shape, TrialDesign
 from megatron_dhp.engine.memory import Allocator, capacity_bytes, optimizer_bytes_to_come
-from megatron_dhp.planner import SizeTable
+from megatron_dhp.planner import CostModel, SizeTable
 from megatron_dhp.planner.memory import measured_room, whole_budget
 
 LARGEST_TRIAL = 1 << 16  # rows; a budget above it is extrapolated
@@ -20,26 +21,36 @@ _LARGEST_BUDGET = 1 << 24
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:
-    max_tokens_per_rank: int  # 0 if nothing fits
-    tokens_per_patch: float
-    room_bytes: int  # what a full micro-batch may take, on the rank that has least
+    """What memory holds, as a profile records it."""
+
+    memory: dict[str, int]  # without max_tokens_per_rank if nothing fits
+    cost: CostModel  # with the measured charges
 
 
 def measure_budget(runner: TrialRunner, design: TrialDesign, allocator: Allocator) -> Budget:
     """The most tokens that fit on every rank. The model must have run once, so that its workspaces exist."""
-    ladder = _Ladder(runner, design, allocator)
-    shapes = design.shapes()
-    rows = {shape: ladder.climb(_FIRST_ROWS, 0.0, shape) for shape in [(1, 1), *shapes[-2:]]}
+    ladder, cost = _Ladder(runner, design, allocator), design.problem.cost
+    rows = {shape: ladder.climb(_FIRST_ROWS, TEXT, shape) for shape in [ONE_RANK, *design.shapes()[-2:]]}
     hungriest = min(rows, key=rows.__getitem__)
-    budget, charge = rows[hungriest], design.problem.cost.tokens_per_patch
-    if budget and (frame := design.frame):
-        # Every mix of a full pack of text and a full pack of frames fits too, on whichever stage each peaks.
-        frame_on_each_rank = frame.tokens * runner.model.config.tensor_model_parallel_size
-        seen = ladder.climb(frame_on_each_rank, 1.0, hungriest)
-        budget, charge = (budget, max(0, budget - seen) / seen * frame.tokens / frame.patches) if seen else (0, charge)
-    room = int(-runner.largest(-ladder.room()))
+    budget, memory = rows[hungriest], {}
+    # Every mix of a full pack of text and a full pack of frames fits too, on whichever stage each peaks.
+    charges = [ladder.patch_charge(budget, 1.0, TEXT, hungriest)] if budget else [math.inf]
+    if design.problem.most_recompute and charges[0] < math.inf:
+        again = Mix(recomputed=1.0)
+        rows = {shape: ladder.climb(min(budget, LARGEST_TRIAL), again, shape) for shape in rows}
+        ring = min((shape for shape in rows if shape.a2a == 1), key=rows.__getitem__)
+        share, with_a2a = (budget / max(budget, fitting) for fitting in (rows[ring], min(rows.values())))
+        if design.problem.pipeline_stages > 1:  # a recomputed pack among others takes more than among its like
+            share, with_a2a = max(share, cost.recomputed_share(1)), max(with_a2a, cost.recomputed_share(2))
+        cost = replace(cost, recomputed_memory_share=share, recomputed_memory_share_with_a2a=with_a2a)
+        charges.append(ladder.patch_charge(budget, share, again, ring))
+        memory["recomputed_tokens_per_rank"] = int(budget / share)
+    room = {"room_bytes": int(-runner.largest(-ladder.room()))}
     allocator.empty_cache()
-    return Budget(max_tokens_per_rank=whole_budget(budget), tokens_per_patch=charge, room_bytes=room)
+    if max(charges) == math.inf or not whole_budget(budget):
+        return Budget(memory=room, cost=design.problem.cost)
+    memory = {"max_tokens_per_rank": whole_budget(budget), **memory, **room}
+    return Budget(memory=memory, cost=replace(cost, tokens_per_patch=max(charges)))
 
 
 class _Ladder:
@@ -55,10 +66,18 @@ class _Ladder:
         free = capacity_bytes(self._allocator, self._device) - self._resting - self._optimizer
         return measured_room(free, has_experts=self._runner.model.config.num_moe_experts is not None)
 
-    def climb(self, rows: int, vision: float, shape: tuple[int, int]) -> int:
+    def patch_charge(self, budget: int, tokens_per_row: float, mix: Mix, shape: Shape) -> float:
+        """What a patch takes of the budget, beside the row that it becomes. Infinite if no frame fits."""
+        if (frame := self._design.frame) is None:
+            return self._design.problem.cost.tokens_per_patch
+        frame_on_each_rank = frame.tokens * self._runner.model.config.tensor_model_parallel_size
+        seen = self.climb(frame_on_each_rank, mix._replace(vision=1.0), shape)
+        return max(0.0, budget / seen - tokens_per_row) * frame.tokens / frame.patches if seen else math.inf
+
+    def climb(self, rows: int, mix: Mix, shape: Shape) -> int:
         """The most rows of this kind that fit on every rank."""
         for rung in range(_MOST_RUNGS):
-            fitting = min(int(rows * self._headroom(rows, vision, shape)), _LARGEST_BUDGET)
+            fitting = min(int(rows * self._headroom(rows, mix, shape)), _LARGEST_BUDGET)
             if fitting < rows and rung == 0:
                 return 0
             if fitting < rows * _SETTLED or rows >= LARGEST_TRIAL:
@@ -66,16 +85,16 @@ class _Ladder:
             rows = min(fitting, rows * _GROWTH, LARGEST_TRIAL)
         return max(0, fitting)
 
-    def _headroom(self, rows: int, vision: float, shape: tuple[int, int]) -> float:
+    def _headroom(self, rows: int, mix: Mix, shape: Shape) -> float:
         """How many times over the fullest rank has room for this micro-batch."""
         frame = self._design.frame
         longest = max(_SAMPLE_TOKENS, 8 * frame.tokens if frame else 0)
-        trial = self._design.trial(rows, -(-rows * shape[0] // longest), vision, shape)
+        trial = self._design.trial(rows, mix._replace(samples=-(-rows * shape.degree // longest)), shape)
         self._allocator.empty_cache()  # blocks of the last size would splinter
         self._allocator.reset_peak_memory_stats(self._device)
-        self._runner.run(trial)
+        self._runner.fill_pipeline(trial)
         taken = max(1, self._allocator.max_memory_allocated(self._device) - self._resting)
         # Whole frames may leave a pack short of its share of patches.
         total = SizeTable.checked(trial.sizes).total()
-        reached = total.vision_tokens / total.tokens if vision else 1.0
+        reached = total.vision_tokens / total.tokens if mix.vision else 1.0
         return -self._runner.largest(-self.room() / taken) * reached

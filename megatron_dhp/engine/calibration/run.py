@@ -13,12 +13,12 @@ from megatron_dhp.engine.calibration.fit import fit_cost, relative_errors
 from megatron_dhp.engine.calibration.repeats import time_in_rounds
 from megatron_dhp.engine.calibration.restore import restoring_state
 from megatron_dhp.engine.calibration.runner import TrialRunner
-from megatron_dhp.engine.calibration.trials import TrialDesign
+from megatron_dhp.engine.calibration.trials import Mix, Trial, TrialDesign
 from megatron_dhp.engine.communicators import Communicators
 from megatron_dhp.engine.console import say
 from megatron_dhp.engine.model import HostModel
 from megatron_dhp.errors import DHPError
-from megatron_dhp.planner import Problem
+from megatron_dhp.planner import CostModel, Problem
 from megatron_dhp.planner.memory import no_room
 from megatron_dhp.planner.profile import Profile
 from megatron_dhp.runtime.kernels import BlockKernel
@@ -57,33 +57,31 @@ def _measure(
     if allocator is not None:
         memory["capacity_bytes"] = int(-runner.largest(-device_memory.capacity_bytes(allocator, runner.job.device)))
     design = TrialDesign(problem, runner.frame)
-    runner.run(design.trial(_WARM_UP_ROWS))
+    runner.fill_pipeline(design.trial(_WARM_UP_ROWS))
     if runner.frame is not None:  # the tower tries its kernel at its first run, which must count in no peak or time
-        runner.run(design.trial(runner.frame.tokens * runner.model.config.tensor_model_parallel_size, 1, 1.0))
+        runner.run(design.trial(runner.frame.tokens * runner.model.config.tensor_model_parallel_size, Mix(vision=1.0)))
     per_step = float(np.median([runner.reduce_gradients() for _ in range(FEWEST_ROUNDS + 1)][1:]))
     links = _measure_links(runner, problem.node_of)
-    cost, load = replace(problem.cost, seconds_per_step=per_step, **links), problem.max_tokens_per_rank
+    cost, load = problem.cost, problem.max_tokens_per_rank
     if allocator is not None:
         budget = measure_budget(runner, design, allocator)
-        if budget.max_tokens_per_rank:
-            memory |= {"max_tokens_per_rank": budget.max_tokens_per_rank, "room_bytes": budget.room_bytes}
-            cost, load = replace(cost, tokens_per_patch=budget.tokens_per_patch), min(load, budget.max_tokens_per_rank)
+        if "max_tokens_per_rank" in budget.memory:
+            memory |= budget.memory
+            cost, load = budget.cost, min(load, budget.memory["max_tokens_per_rank"])
         elif needs_budget:
-            raise no_room(budget.room_bytes)
-    problem = replace(problem, cost=cost)
+            raise no_room(budget.memory["room_bytes"])
+    problem = replace(problem, cost=replace(cost, seconds_per_step=per_step, **links))
     design = TrialDesign(problem, runner.frame)
     load = _largest_quick_load(runner, design, min(load, LARGEST_TRIAL))
     fitted, held_out = design.for_fit(load), design.held_out(load)
     timings = time_in_rounds(runner.run_groups, [*fitted, *held_out], FEWEST_ROUNDS, MOST_ROUNDS, runner.largest)
     seconds = timings.typical
     cost = fit_cost(problem, fitted, seconds[: len(fitted)].tolist())
-    if not (timed_frames := any(size.patches for trial in fitted for size in trial.sizes)):
-        slowdown = cost.seconds_per_token / problem.cost.seconds_per_token
-        cost = replace(cost, seconds_per_patch=problem.cost.seconds_per_patch * slowdown)
+    untimed = _untimed(fitted, problem.cost)
+    slowdown = cost.seconds_per_token / problem.cost.seconds_per_token or 1.0
+    cost = replace(cost, **{name: getattr(problem.cost, name) * slowdown for name in untimed})
     errors = np.abs(relative_errors(replace(problem, cost=cost), held_out, seconds[len(fitted) :].tolist()))
-    unmeasured = [name for name in cost.to_json() if name.startswith("bytes_per_second") and name not in links]
-    if blank.shape.vision is not None and not timed_frames:
-        unmeasured.append("seconds_per_patch")
+    unlinked = [name for name in cost.to_json() if name.startswith("bytes_per_second") and name not in links]
     quality = {
         "error": float(errors.mean()),
         "worst_error": float(errors.max()),
@@ -93,9 +91,18 @@ def _measure(
         "held_out_trials": len(held_out),
         "rounds": timings.rounds,
         "largest_load": load,
-        "estimated": unmeasured,
+        "estimated": unlinked + untimed,
     }
     return replace(blank, cost=cost, memory=memory, quality=quality)
+
+
+def _untimed(trials: Sequence[Trial], estimate: CostModel) -> list[str]:
+    """The model's own costs that no trial shows."""
+    timed = {
+        "seconds_per_patch": any(size.patches for trial in trials for size in trial.sizes),
+        "recompute_seconds_per_token": any(trial.groups[0].recompute for trial in trials),
+    }
+    return [name for name, shown in timed.items() if getattr(estimate, name) and not shown]
 
 
 def _largest_quick_load(runner: TrialRunner, design: TrialDesign, limit: int) -> int:

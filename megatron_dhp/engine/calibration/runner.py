@@ -20,7 +20,8 @@ from megatron_dhp.engine.calibration.trials import Trial
 from megatron_dhp.engine.communicators import Communicators
 from megatron_dhp.engine.model import ForwardStep, HostModel
 from megatron_dhp.engine.step import Schedule, run_micro_batches
-from megatron_dhp.planner import Group, Plan, Problem, SampleSize, SizeTable, group_seconds, step_seconds
+from megatron_dhp.mcore.device_batch import require_batch
+from megatron_dhp.planner import Problem, SampleSize, SizeTable
 from megatron_dhp.planner.load import round_up
 from megatron_dhp.runtime.device import synchronize
 from megatron_dhp.runtime.kernels import BlockKernel
@@ -34,18 +35,22 @@ class TrialRunner:
         self._schedule, self._position = _host_schedule(model), model.position(job.pool.rank)
         self._example = model.example_frame()
         self.frame = next(filter(None, job.gather(self._example.frame if self._example else None)), None)
-        # Enough to fill a pipeline: its memory then peaks, and its slowest stage sets the pace.
-        stages = problem.pipeline_stages
-        self._count = 1 if stages == 1 else round_up(2 * stages, 2 * problem.micro_batch_multiple)
-        self._stretch = _pipeline_stretch(problem, self._count)
 
     def run(self, trial: Trial) -> float:
-        """The seconds of one micro-batch through the whole model, until the last group has finished."""
+        """The seconds that `Trial.predicted_seconds` predicts, until the last group has finished."""
         return float(self.run_groups(trial).max())
 
     def run_groups(self, trial: Trial) -> np.ndarray:
         """Those seconds for each of the trial's groups."""
-        batches = [self._micro_batch(trial)] * self._count
+        return self._run(trial, self._problem.micro_batch_multiple)
+
+    def fill_pipeline(self, trial: Trial) -> None:
+        """Runs the trial so often that every stage holds as many micro-batches as it ever will."""
+        stages = self._problem.pipeline_stages
+        self._run(trial, 1 if stages == 1 else round_up(2 * stages, 2 * self._problem.micro_batch_multiple))
+
+    def _run(self, trial: Trial, count: int) -> np.ndarray:
+        batches = [self._micro_batch(trial)] * count
         call = {
             "forward_step_func": partial(_with_plain_loss, self.model.forward_step),
             "model": self.model.chunks,
@@ -59,7 +64,7 @@ class TrialRunner:
                 partial(run_micro_batches, self._schedule, batches, sequences, self.job.pool, self._kernel, **call)
             )
         seconds = [own if self.job.pool.rank in group.ranks else 0.0 for group in trial.groups]
-        return np.array(self.job.largest(seconds)) / self._stretch
+        return np.array(self.job.largest(seconds))
 
     def reduce_gradients(self) -> float:
         """The seconds that a step waits for the reduction of its gradients."""
@@ -92,7 +97,7 @@ class TrialRunner:
         """This rank's part of a trial, packed and routed as real samples are."""
         rank = self.job.pool.rank
         if (group := next((group for group in trial.groups if rank in group.ranks), None)) is None:
-            return filler(self._position, self._problem)
+            return filler(self._position, self._problem, recompute=trial.groups[0].recompute)
         chance = np.random.default_rng(group.ranks[0])  # alike on the ranks that share the pack
         shares = [share_of(self._sample(size, chance), group, rank) for size in trial.sizes]
         return build_micro_batch(group, self._position, self._problem, shares, self._pixels)
@@ -103,7 +108,8 @@ class TrialRunner:
             starts = range(length - size.vision_tokens, length, self.frame.tokens)
             frames = [replace(self.frame, start=start) for start in starts]
         tokens = chance.integers(max(1, self.model.shape.vocab // 2), size=length)  # the end may be padding
-        return Sample("synthetic", tokens, np.ones(length, bool), np.arange(length)[None], tuple(frames))
+        supervised = np.append(False, chance.permutation(length - 1) < size.supervised_tokens)
+        return Sample("synthetic", tokens, supervised, np.arange(length)[None], tuple(frames))
 
     def _pixels(self, places: Sequence[tuple[int, int]], frames: Sequence[Frame]) -> tuple[Pixels, ...]:
         example = self._example
@@ -120,14 +126,6 @@ def _host_schedule(model: HostModel) -> Schedule:
     return partial(schedule, pg_collection=groups, p2p_communicator=between_stages)
 
 
-def _pipeline_stretch(problem: Problem, count: int) -> float:
-    """The predicted time of `count` equal micro-batches, in units of one's time through the whole model."""
-    alone = replace(problem, cost=replace(problem.cost, seconds_per_step=0.0))
-    sizes, groups = [SampleSize(1)] * count, [Group((0,), (number,)) for number in range(count)]
-    plan = Plan(tuple((group,) for group in groups))
-    return step_seconds(alone, sizes, plan) / group_seconds(alone, sizes, groups[0])
-
-
 def _with_plain_loss(
     forward_step: ForwardStep, *args: object, **kwargs: object
 ) -> tuple[Tensor, Callable[..., object]]:
@@ -136,5 +134,7 @@ def _with_plain_loss(
 
 
 def _plain_loss(output: Tensor | Sequence[Tensor]) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    losses = output if isinstance(output, Tensor) else output[0]
-    return losses.float().mean(), torch.ones((), dtype=torch.int, device=losses.device), {}
+    """Weighted by the mask, as the output layer expects: it would otherwise run twice, and learn to."""
+    losses, mask = (output if isinstance(output, Tensor) else output[0]).float(), require_batch().loss_mask
+    total = (losses * mask).sum() if losses.shape == mask.shape else losses.mean()
+    return total, torch.ones((), dtype=torch.int, device=losses.device), {}

@@ -24,16 +24,26 @@ PLACEMENTS = {
 }
 
 
-def problem_on(nodes):
-    cost = estimate_cost(SHAPE, "910b")
-    return Problem(ranks=len(nodes), node_of=tuple(nodes), max_tokens_per_rank=BUDGET, kv_heads=4, cost=cost)
+PIPELINES = {
+    "one-stage": {},
+    "uneven-stages": {"pipeline_stages": 4, "stage_layers": (4, 9, 9, 6)},
+    "virtual-stages": {"pipeline_stages": 2, "stage_layers": (14, 14), "virtual_stages": 2, "micro_batch_multiple": 2},
+}
 
 
-@pytest.mark.parametrize("placement", PLACEMENTS)
+def problem_on(nodes, **pipeline):
+    pool = {"ranks": len(nodes), "node_of": tuple(nodes), "max_tokens_per_rank": BUDGET, "kv_heads": 4}
+    return Problem(**pool, layers=SHAPE.layers, cost=estimate_cost(SHAPE, "910b"), **pipeline)
+
+
+@pytest.mark.parametrize(
+    ("placement", "pipeline"),
+    [*((placement, "one-stage") for placement in PLACEMENTS), *(("one-node", name) for name in list(PIPELINES)[1:])],
+)
 @pytest.mark.parametrize(("noise", "allowed"), [(0.0, 0.005), (0.03, 0.03)])
-def test_the_fit_predicts_trials_that_it_has_not_seen(placement, noise, allowed):
-    problem, chance = problem_on(PLACEMENTS[placement]), np.random.default_rng(1)
-    wrong = [name for name in problem.cost.to_json() if name.startswith("seconds") or "bytes_per_token" in name]
+def test_the_fit_predicts_trials_that_it_has_not_seen(placement, pipeline, noise, allowed):
+    problem, chance = problem_on(PLACEMENTS[placement], **PIPELINES[pipeline]), np.random.default_rng(1)
+    wrong = [name for name in problem.cost.to_json() if "seconds" in name or "bytes_per_token" in name]
     true = {name: getattr(problem.cost, name) * chance.uniform(1.3, 4) for name in wrong}
     true |= {"seconds_per_sample": 1e-3, "ring_overlap": 0.5}
     true["bytes_per_second_between_nodes"] = problem.cost.bytes_per_second_between_nodes / 2
@@ -45,6 +55,9 @@ def test_the_fit_predicts_trials_that_it_has_not_seen(placement, noise, allowed)
     truth = [trial.predicted_seconds(cluster) for trial in unseen]
     assert np.abs(relative_errors(problem, unseen, truth)).mean() > 0.2
     assert np.abs(relative_errors(fitted, unseen, truth)).mean() < allowed
+    if not noise:  # each on its own, since they fall on different stages and plans trade them against each other
+        for name in ("seconds_per_patch", "seconds_per_supervised_token", "recompute_seconds_per_token"):
+            assert getattr(fitted.cost, name) == pytest.approx(true[name], rel=0.05), name
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS)
@@ -54,7 +67,8 @@ def test_trials_keep_to_the_budget_and_the_check_reaches_beyond_the_fit(placemen
     designer = TrialDesign(problem, frame)
     trials, unseen = designer.for_fit(BUDGET), designer.held_out(BUDGET)
     for trial in trials + unseen:
-        assert problem.load(trial.sizes, trial.groups[0].degree) <= BUDGET * 1.01
+        group = trial.groups[0]
+        assert problem.load(trial.sizes, group.degree, group.a2a, group.recompute, group.one_exchange) <= BUDGET * 1.01
         ranks = [rank for group in trial.groups for rank in group.ranks]
         assert len(ranks) == len(set(ranks))
     assert not set(trials) & set(unseen)
