@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, cast
 
-from typing_extensions import Self, TypedDict
+from typing_extensions import NotRequired, Self, TypedDict
 
 from megatron_dhp.config.values import Amount, Between, Count, Positive, check_fields, convert
 from megatron_dhp.errors import DHPError
@@ -37,6 +37,7 @@ _BY_STAGE = "_by_stage"
 
 class _MeasuredMemory(TypedDict):
     max_tokens_per_rank: Count
+    recomputed_tokens_per_rank: NotRequired[Count]  # only where the memory of recompute was measured
     capacity_bytes: _Bytes
     room_bytes: _Bytes
 

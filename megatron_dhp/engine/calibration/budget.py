@@ -30,14 +30,15 @@ class Budget:
 def measure_budget(runner: TrialRunner, design: TrialDesign, allocator: Allocator) -> Budget:
     """The most tokens that fit on every rank. The model must have run once, so that its workspaces exist."""
     ladder, cost = _Ladder(runner, design, allocator), design.problem.cost
-    rows = {shape: ladder.climb(_FIRST_ROWS, TEXT, shape) for shape in [ONE_RANK, *design.shapes()[-2:]]}
+    widest = design.shapes()[-2:]
+    rows = {shape: ladder.climb(_FIRST_ROWS, TEXT, shape) for shape in [ONE_RANK, *widest]}
     hungriest = min(rows, key=rows.__getitem__)
     budget, memory = rows[hungriest], {}
     # Every mix of a full pack of text and a full pack of frames fits too, on whichever stage each peaks.
     charges = [ladder.patch_charge(budget, 1.0, TEXT, hungriest)] if budget else [math.inf]
     if design.problem.most_recompute and charges[0] < math.inf:
         again = Mix(recomputed=1.0)
-        rows = {shape: ladder.climb(min(budget, LARGEST_TRIAL), again, shape) for shape in rows}
+        rows = {shape: ladder.climb(min(budget, LARGEST_TRIAL), again, shape) for shape in widest or [ONE_RANK]}
         ring = min((shape for shape in rows if shape.a2a == 1), key=rows.__getitem__)
         share, with_a2a = (budget / max(budget, fitting) for fitting in (rows[ring], min(rows.values())))
         if design.problem.pipeline_stages > 1:  # a recomputed pack among others takes more than among its like

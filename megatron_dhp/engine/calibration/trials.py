@@ -59,8 +59,10 @@ class Trial:
         """As it is timed: alone in the pipeline or, as virtual stages demand, in one wave of its like."""
         if (count := problem.micro_batch_multiple) == 1:
             return self.pack_seconds(problem)
-        wave = Plan(((self.groups[0],),) * count)
-        return step_seconds(problem, self.sizes, wave) - problem.cost.seconds_per_step
+        group, samples = self.groups[0], len(self.sizes)
+        packs = (tuple(range(number * samples, (number + 1) * samples)) for number in range(count))
+        wave = Plan(tuple((replace(group, samples=pack),) for pack in packs))
+        return step_seconds(problem, self.sizes * count, wave) - problem.cost.seconds_per_step
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,8 @@ class TrialDesign:
     def _timed(self, load: int, alone: _Packs, in_groups: _Packs) -> Iterator[Trial]:
         problem, node = self.problem, self._node_ranks()
         charge = problem.cost.tokens_per_patch * self.frame.patches / self.frame.tokens if self.frame else 0.0
-        shapes = self.shapes() + ([Shape(node, one_exchange=True)] if problem.may_exchange(node) else [])
+        exchanges = problem.may_exchange(self._tiles(node)[0])
+        shapes = self.shapes() + ([Shape(node, one_exchange=True)] if exchanges else [])
         for shape, (share, mix) in (*itertools.product([ONE_RANK], alone), *itertools.product(shapes, in_groups)):
             per_row = problem.tokens_per_row(shape.degree, shape.a2a, one_exchange=shape.one_exchange)
             rows = max(1, int(load * share / (per_row + charge * mix.vision)))
