@@ -9,6 +9,7 @@ import pytest
 from tests.finetune import spies
 from tests.finetune.jobs import OVERLAP, PP2, TP2, assert_same_training, flags_for, train
 from tests.finetune.reference import corpus_of
+from tests.recomputing import AUTO
 
 # The samples, longest first: a clip with a short answer, a text with a long one, an image, and three short texts.
 CLIP, ESSAY, IMAGE, *SHORT = range(6)
@@ -66,6 +67,7 @@ def test_any_plan_gives_the_same_training(count, extra, plans, frozen, awkward, 
     batches = tuple((6 * step, 6) for step in range(len(plans)))
     reference = oracle(checkpoint(), awkward, batches=batches, frozen=frozen)
     flags = flags_for(checkpoint(), awkward, tmp_path / "log", "--global-batch-size", 6, *extra, steps=len(plans))
+    flags += AUTO.split()  # by default the spies inside the layers would turn it off
     run = train(count, flags, partial(spies.scripted_plans, plans, tmp_path / "decoded"))
     assert_same_training(run.steps, reference.steps)
 
