@@ -7,7 +7,7 @@ AUTO = "--dhp-recompute auto"
 
 def varied(plan, problem):
     """The plan with counts that differ from group to group, and with every other long ring as one exchange."""
-    assert problem.most_recompute, "this job does not plan its recompute"
+    assert problem.may_recompute, "this job does not plan its recompute"
 
     def vary(group, number, place):
         turn = 1 + 2 * number + (0 if problem.lock_step else 3 * place)

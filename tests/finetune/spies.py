@@ -91,7 +91,7 @@ def scripted_plans(plans, decode_log):
         current["step"], plan = next(script)
         order = (-sizes.tokens).argsort(kind="stable")
         plan = Plan([[Group(ranks, order[list(samples)], *a2a) for ranks, samples, *a2a in batch] for batch in plan])
-        return recomputing.varied(plan, problem) if problem.most_recompute else plan
+        return recomputing.varied(plan, problem) if problem.may_recompute else plan
 
     def note_decoded(self, index, frames):
         with open(decode_log, "a") as log:
