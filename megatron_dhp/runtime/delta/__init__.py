@@ -1,0 +1,1 @@
+"""Gated delta net layers over a group of any size. docs/linear-attention.md gives the method."""
