@@ -44,7 +44,6 @@ UNSUPPORTED = (
     Unsupported("multi_latent_attention", "multi-latent attention has a rotary and a value layout of its own"),
     Unsupported("attention_cp_layout", "DHP deals tokens in the zigzag layout", str, ("zigzag",)),
     Unsupported("experimental_attention_variant", _MIXING, str),
-    Unsupported("linear_attention_freq", _MIXING, str),
     Unsupported("hybrid_layer_pattern", _MIXING, str),
     Unsupported("hybrid_override_pattern", _MIXING, str),
     Unsupported("is_hybrid_model", _MIXING),

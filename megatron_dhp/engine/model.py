@@ -60,12 +60,14 @@ class HostModel:
 
 
 def language_model_of(chunk: ModelChunk) -> GPTModel:
-    """The `GPTModel` inside the host's wrappers, or inside a multimodal model."""
+    """The `GPTModel` or `HybridModel` inside the host's wrappers, or inside a multimodal model."""
     model = get_attr_wrapped_model(chunk, "set_input_tensor", return_model_obj=True)
     for candidate in itertools.chain([getattr(model, "language_model", None)], model.modules()):
         if hasattr(getattr(candidate, "decoder", None), "layers"):
             return candidate
-    raise DHPError(f"{type(model).__name__} has no transformer decoder: DHP trains models built on GPTModel.")
+    raise DHPError(
+        f"{type(model).__name__} has no transformer decoder: DHP trains models built on GPTModel or HybridModel."
+    )
 
 
 def model_shape(

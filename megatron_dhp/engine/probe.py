@@ -6,11 +6,14 @@ import torch
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import Attention
 from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.identity_op import IdentityOp
 from torch import nn
 
 from megatron_dhp.errors import DHPError
 from megatron_dhp.mcore.attention import DHPAttention, planned_pack
+from megatron_dhp.mcore.delta_net import GatedDeltaNet
 from megatron_dhp.planner import Problem
+from megatron_dhp.runtime.delta.reference import DeltaReference
 from megatron_dhp.runtime.groups import GroupView, RankPool
 from megatron_dhp.runtime.kernels import BlockKernel
 from megatron_dhp.runtime.layout import PackLayout
@@ -20,17 +23,20 @@ _TOLERANCE = 0.05  # far above 16-bit rounding, and far below a missing block
 
 
 def attention_modules(decoders: Sequence[nn.Module]) -> list[DHPAttention]:
-    """Every layer's core attention, or an error if one is not ours."""
+    """The core attention of every layer that has one, or an error if a layer mixes tokens by other means than ours."""
     found = []
     for decoder in decoders:
         for number, layer in enumerate(decoder.layers):  # type: ignore[arg-type]
             attention = getattr(layer, "self_attention", None)
+            if type(attention) in (GatedDeltaNet, IdentityOp):  # the latter in a `HybridModel`'s MLP layers
+                continue
             core = attention.core_attention if isinstance(attention, Attention) else attention
             if not isinstance(core, DHPAttention):
+                name = type(layer if core is None else core).__name__
                 raise DHPError(
-                    f"layer {getattr(layer, 'layer_number', number + 1)} has {type(core).__name__} where DHP's "
-                    "attention belongs, so it would see only a rank's share of each sample. Build the model after "
-                    "megatron_dhp.install(), from Megatron's SelfAttention."
+                    f"layer {getattr(layer, 'layer_number', number + 1)} has {name} "
+                    "where DHP's attention belongs, so it would see only a rank's share of each sample. Build the "
+                    "model after megatron_dhp.install(), from Megatron's SelfAttention or GatedDeltaNet."
                 )
             found.append(core)
     return found
@@ -61,6 +67,22 @@ def probe_attention(
                     f"the start-up probe failed in layer {module.layer_number} on {group}: token 0 does not reach "
                     f"the outputs on pool rank {pool.rank} as it must (relative error {error:.2g}), so gradients "
                     f"would be wrong. Run `megatron-dhp verify`, and try another --dhp-kernel than {kernel.name}."
+                )
+    return finding
+
+
+def probe_delta_nets(layers: Sequence[GatedDeltaNet], problem: Problem, pool: RankPool) -> DHPError | None:
+    """Likewise for gated delta nets: two samples over each group, against the recurrence token by token."""
+    finding = None
+    for kernel in dict.fromkeys(layer.choose_kernel().kernel for layer in layers):
+        for group in _probe_groups(problem, pool):
+            reference = DeltaReference([8 * group.size() + 1, 5], kernel.workload)
+            error = max(reference.errors(group, kernel))
+            if not error < max(_TOLERANCE, 2 * max(reference.limits)) and finding is None:
+                finding = DHPError(
+                    f"the start-up probe of the gated delta net layers failed on {group}: results on pool rank "
+                    f"{pool.rank} are not those of unsplit samples (relative error {error:.2g}), so gradients would be "
+                    f"wrong with the kernel {kernel.name}. Run `megatron-dhp verify`."
                 )
     return finding
 

@@ -13,13 +13,15 @@ from megatron_dhp.engine.communicators import Communicators
 from megatron_dhp.engine.console import describe_problem, say
 from megatron_dhp.engine.memory import least_memory
 from megatron_dhp.engine.model import HostModel, language_model_of
-from megatron_dhp.engine.probe import attention_modules, probe_attention
+from megatron_dhp.engine.probe import attention_modules, probe_attention, probe_delta_nets
 from megatron_dhp.engine.savings import prepare_savings
 from megatron_dhp.engine.step import Engine
 from megatron_dhp.engine.step_log import StepLog, check_step_log
 from megatron_dhp.errors import DHPError
 from megatron_dhp.mcore.attention import DHPAttention
+from megatron_dhp.mcore.delta_net import delta_nets_in
 from megatron_dhp.mcore.experts import prepare_experts
+from megatron_dhp.mcore.hybrid import prepare_hybrids
 from megatron_dhp.mcore.patching import Patches
 from megatron_dhp.mcore.rotary import rotate_by_row
 from megatron_dhp.planner import CostModel, ModelShape, Problem, builder, check_fit, match_device
@@ -51,6 +53,8 @@ def start_engine(
     pool, patches = communicators.pool, Patches("Megatron")
     communicators.together(lambda: check_step_log(config.step_log))
     kernel, modules = communicators.together(lambda: _prepare_model(config, communicators, model, patches))
+    delta_nets = delta_nets_in(model.chunks)
+    chosen = communicators.gather(communicators.together(lambda: {str(net.choose_kernel()) for net in delta_nets}))
     config, model, saved = prepare_savings(config, communicators, model, patches)
     problem, notes = _pose_problem(config, communicators, model, data, kernel)
     if config.calibrate_only:
@@ -58,7 +62,7 @@ def start_engine(
     if adjust_cost is not None:
         problem, notes = replace(problem, cost=adjust_cost(problem.cost)), [*notes, "costs: adjusted by the script"]
     fault = probe_attention(modules, model.config, problem, pool, kernel)
-    communicators.raise_first_failure(fault)
+    communicators.raise_first_failure(probe_delta_nets(delta_nets, problem, pool) or fault)
     whole = bool(balance_losses(model.config))
     planner = StepPlanner(problem, config.solver, model.position(pool.rank), keeps_sequences_whole=whole)
     communicators.together(lambda: _open_sources(data, planner))
@@ -74,6 +78,7 @@ def start_engine(
             else []
         ),
         f"attention kernel: {kernel.name}",
+        *(f"gated delta net kernel: {choice}" for choice in sorted(set().union(*chosen))),
         "probe: in every layer, a token on one rank reaches the outputs on the others"
         if pool.size > 1
         else "probe: every layer's attention is causal; the pool has no other rank to reach",
@@ -102,6 +107,7 @@ def _prepare_model(
         deterministic=model.config.deterministic_mode,
     )
     language_models = list(map(language_model_of, model.chunks))
+    prepare_hybrids(language_models, patches)
     rotate_by_row(language_models, patches)
     prepare_experts(model.config, language_models, patches)
     return kernel, attention_modules([language_model.decoder for language_model in language_models])

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from megatron_dhp.errors import DHPError
 from megatron_dhp.runtime.attention import AttentionPack, KeptAttention, packed_attention
+from megatron_dhp.runtime.delta.exchange import Arrivals
 from megatron_dhp.runtime.device import upload
 from megatron_dhp.runtime.groups import GroupView
 from megatron_dhp.runtime.kernels import BlockKernel
@@ -45,6 +46,7 @@ class PlannedPack(PackedSeqParams):
     sequences: PackSequences | None = None
     recompute: int = 0  # layers of the whole model
     kept: KeptAttention | None = None  # in the copy that a recomputed layer gets
+    arrivals: Arrivals | None = None  # likewise, for a gated delta net
 
 
 def planned_pack(layout: PackLayout, group: GroupView, kernel: BlockKernel, one_exchange: bool = False) -> PlannedPack:

@@ -132,7 +132,9 @@ def _summed_over(group: dist.ProcessGroup, gradient: Tensor) -> Tensor:
     return total
 
 
-def delta_net_spec(*, in_proj: type[nn.Module], out_norm: Callable[..., nn.Module], out_proj: type[nn.Module]) -> ModuleSpec:
+def delta_net_spec(
+    *, in_proj: type[nn.Module], out_norm: Callable[..., nn.Module], out_proj: type[nn.Module]
+) -> ModuleSpec:
     """What a layer's spec takes as its `self_attention`. The projections are local layers or Transformer Engine's."""
     parts = gated_delta_net.GatedDeltaNetSubmodules(in_proj=in_proj, out_norm=out_norm, out_proj=out_proj)
     return ModuleSpec(module=GatedDeltaNet, submodules=parts)

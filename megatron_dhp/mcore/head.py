@@ -27,8 +27,10 @@ _VOCABULARY_PARTS = 8  # a 16-bit product is added to the fp32 gradient in parts
 def use_supervised_head(language_models: Sequence[GPTModel], patches: Patches) -> None:
     """Makes these models skip the logits of unsupervised rows whenever a planned micro-batch asks them for losses."""
     for model in language_models:
-        if model.post_process:
+        if model.post_process and hasattr(model, "_postprocess"):
             patches.set(model, "_postprocess", partial(_postprocess, SupervisedHead(model), model._postprocess))
+        elif model.post_process:  # a `HybridModel`
+            patches.set(model, "forward", partial(_forward_hybrid, SupervisedHead(model), model.forward))
 
 
 def why_full_logits(model: GPTModel) -> str | None:
@@ -44,21 +46,36 @@ def why_full_logits(model: GPTModel) -> str | None:
         return "it gathers its logits over TP"
     if model.config.enable_autocast or getattr(layer, "output_dtype", None) not in (None, model.config.params_dtype):
         return "its logits have another type than its weights"
-    for name, method in {
-        "_postprocess": type(model)._postprocess,
-        "its loss": model.compute_language_model_loss,
-    }.items():
+    ending = "_postprocess" if hasattr(model, "_postprocess") else "forward"
+    for name, method in {ending: getattr(type(model), ending), "its loss": model.compute_language_model_loss}.items():
         if not is_megatrons(method):
             return f"the script has replaced {name}"
     return None
 
 
 def _postprocess(head: "SupervisedHead", original: Callable[..., Tensor], *args: object, **given: Any) -> Tensor:
+    if args or (batch := _batch_that_wants_losses(head.model, given)) is None:
+        return original(*args, **given)
+    return head.losses(given["hidden_states"], given["labels"], given.get("loss_mask"), batch)
+
+
+def _forward_hybrid(head: "SupervisedHead", original: Callable[..., Tensor], *args: object, **given: Any) -> Tensor:
+    """A `HybridModel` has no last step to replace, but takes one from its caller."""
+    if (batch := _batch_that_wants_losses(head.model, given)) is None:
+        return original(*args, **given)
+
+    def losses(*, hidden_states: Tensor, labels: Tensor, loss_mask: Tensor | None, **unused: object) -> Tensor:
+        return head.losses(hidden_states, labels, loss_mask, batch)
+
+    return original(*args, **{**given, "output_processor": losses})
+
+
+def _batch_that_wants_losses(model: GPTModel, given: dict[str, Any]) -> DeviceBatch | None:
     batch, labels = running_batch(), given.get("labels")
     wants_logits = labels is None or given.get("output_processor") or given.get("runtime_gather_output")
-    if batch is None or args or wants_logits or labels.shape != (1, batch.rows) or why_full_logits(head.model):
-        return original(*args, **given)
-    return head.losses(given["hidden_states"], labels, given.get("loss_mask"), batch)
+    if batch is None or wants_logits or labels.shape != (1, batch.rows) or why_full_logits(model):
+        return None
+    return batch
 
 
 class _Gradients(NamedTuple):

@@ -18,6 +18,7 @@ from megatron_dhp.mcore.attention import PlannedPack
 from megatron_dhp.mcore.device_batch import running_batch
 from megatron_dhp.mcore.patching import Patches, is_megatrons
 from megatron_dhp.runtime.attention import KeptAttention
+from megatron_dhp.runtime.delta.exchange import Arrivals
 
 _LayerOutput = tuple[Tensor, Tensor | None]  # hidden states, and the context as it came
 
@@ -59,7 +60,7 @@ def _forward(
         if not any(parameter.requires_grad for parameter in layer.parameters()):
             return forward(hidden, *others, **kwargs)
         hidden = hidden.detach().requires_grad_()  # or a checkpoint would skip adapters behind frozen embeddings
-    kwargs["packed_seq_params"] = replace(pack, kept=KeptAttention())
+    kwargs["packed_seq_params"] = replace(pack, kept=KeptAttention(), arrivals=Arrivals())
     batch = running_batch()
 
     def run(hidden: Tensor) -> Tensor:

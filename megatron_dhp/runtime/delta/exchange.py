@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 from megatron_dhp.runtime.delta.pack import DeltaPack
 from megatron_dhp.runtime.groups import GroupView
 
-# What a layer that runs twice received in its first pass. That pass has no gradients and fills it; the second empties it.
+# What a layer that runs twice received in its first pass, which fills it. The second empties it.
 Arrivals: TypeAlias = deque[Tensor]
 
 

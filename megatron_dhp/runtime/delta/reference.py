@@ -19,7 +19,9 @@ _ROUNDINGS = {torch.bfloat16: 12, torch.float16: 24}
 _ROUNDINGS_OTHERWISE = 1024
 
 
-def recurrence(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+def recurrence(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor]:
     """As `DeltaKernel.run`, for one run."""
     outputs = []
     for query, key, value, decay, strength in zip(q, k, v, log_decay.exp(), beta, strict=True):
@@ -83,7 +85,9 @@ class DeltaReference:
         dout = draw(tokens, few.value_heads, few.value_dim).to(workload.dtype)
         results = []
         with torch.enable_grad():
-            for *inputs, of_out in zip(*(t.double().split(self.lengths) for t in (qkv, log_decay, beta, dout)), strict=True):
+            for *inputs, of_out in zip(
+                *(t.double().split(self.lengths) for t in (qkv, log_decay, beta, dout)), strict=True
+            ):
                 leaves = [each.detach().requires_grad_() for each in inputs]
                 out = unsplit_mixing(leaves[0], leaves[1], leaves[2], taps.double().T, few)
                 results.append((out.detach(), *torch.autograd.grad(out, leaves, of_out)))
@@ -99,8 +103,7 @@ class DeltaReference:
         source = torch.from_numpy(layout.source())
         unreal = torch.nonzero(source < 0)[:, 0]
         *leaves, dout = (
-            each[source].index_fill(0, unreal, torch.nan).to(self._workload.device)
-            for each in self._inputs
+            each[source].index_fill(0, unreal, torch.nan).to(self._workload.device) for each in self._inputs
         )
 
         def convolve(strip: Tensor) -> Tensor:

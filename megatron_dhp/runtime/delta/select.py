@@ -47,7 +47,11 @@ def select_delta_kernel(workload: DeltaWorkload, *, only_torch: bool = False) ->
 
 def _proven(kernel: DeltaKernel) -> DeltaKernel:
     try:
-        with torch.inference_mode(False), torch.enable_grad(), torch.autocast(kernel.workload.device.type, enabled=False):
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autocast(kernel.workload.device.type, enabled=False),
+        ):
             faults = [*_trial_faults(kernel, in_group=False), *_trial_faults(kernel, in_group=True)]
     except UnfitError:
         raise
