@@ -35,12 +35,6 @@ HOOKS = (
         ("model_config",),
     ),
     Hook(
-        "megatron.core.transformer.transformer_layer:TransformerLayer.__init__",
-        during_run(handlers.build_layer),
-        "puts DHP's gated delta net into stock layers",
-        ("submodules",),
-    ),
-    Hook(
         "megatron.core.transformer.attention:Attention.__init__",
         during_run(handlers.build_attention),
         "builds the language model with DHP's attention",

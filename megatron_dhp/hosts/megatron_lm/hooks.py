@@ -35,12 +35,6 @@ _START_UP = (
     Hook(f"{_STATE}:initialize_model_parallel", partial(startup.begin_run, HOST), "creates DHP's communicators"),
     Hook(f"{_STATE}:destroy_model_parallel", partial(startup.end_run, HOST), "ends the data workers"),
     Hook(
-        "megatron.core.transformer.transformer_layer:TransformerLayer.__init__",
-        during_run(handlers.build_layer),
-        "puts DHP's gated delta net into stock layers",
-        ("submodules",),
-    ),
-    Hook(
         "megatron.core.transformer.attention:Attention.__init__",
         during_run(handlers.build_attention),
         "puts DHP's attention into stock layers",
