@@ -8,6 +8,7 @@ from pathlib import Path
 
 from megatron_dhp import registry
 from megatron_dhp.config.dhp import DHPConfig, add_dhp_arguments
+from megatron_dhp.config.lora import LoRASettings, add_lora_arguments, lora_settings
 from megatron_dhp.config.refusals import Refusal, Spelling, flag
 from megatron_dhp.config.rules import freezing_refusals, idle_planner_settings, validate
 from megatron_dhp.config.unsupported import UNSUPPORTED, UNSUPPORTED_CHOICES, UNSUPPORTED_IN_SCRIPTS
@@ -37,6 +38,9 @@ def main(argv: Sequence[str]) -> int:
         Spelling.of_arguments(args).refuse(idle_planner_settings(dhp))
         dhp = dataclasses.replace(dhp, enabled=True)
     validate(args, dhp, world_size=args.world_size)
+    lora = lora_settings(args, has_encoder=has_encoder)
+    if checkpoint and lora.targets:
+        _check_lora_targets(lora, args.hf_model)
     Spelling.of_arguments(args).refuse(freezing_refusals(args, has_encoder=has_encoder))
     print(f"ok: these flags meet every rule{' of --dhp' if dhp.enabled else ''}")
     if dhp.enabled and args.attention_dropout is None and not args.hf_model:
@@ -56,6 +60,18 @@ def _find_checkpoint(name: str) -> Checkpoint | None:
     except DHPError as error:
         print(f"not checked: the model's family and dimensions, as {error}")
         return None
+
+
+def _check_lora_targets(lora: LoRASettings, model: str) -> None:
+    from megatron_dhp.models.adapter import choose_adapters  # only now: the other rules need no torch
+    from megatron_dhp.models.description import ModelDescription
+
+    try:
+        description = ModelDescription.load(model)
+    except DHPError as error:
+        print(f"not checked: the names in --lora-targets, as {error}")
+    else:
+        choose_adapters(lora, description)
 
 
 def _take_dimensions(args: argparse.Namespace, checkpoint: Checkpoint) -> None:
@@ -86,7 +102,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--hf-model", metavar="NAME_OR_DIR", help="the checkpoint that pretrain_vlm.py starts from")
     for part in ("encoder", "projector", "language-model"):
         parser.add_argument(f"--freeze-{part}", action="store_true", help="as in pretrain_vlm.py")
-    add_data_arguments(add_recipe_argument(add_dhp_arguments(parser)))
+    parser.add_argument("--random-init", action="store_true", help="as in pretrain_vlm.py")
+    add_data_arguments(add_lora_arguments(add_recipe_argument(add_dhp_arguments(parser))))
     megatron = parser.add_argument_group("Megatron's flags that bear on a rule")
     for name in (
         "tensor-model-parallel-size",
@@ -106,6 +123,8 @@ def _parser() -> argparse.ArgumentParser:
     megatron.add_argument("--moe-aux-loss-coeff", nargs="+", type=float, metavar="WEIGHT")
     megatron.add_argument("--recompute-granularity", metavar="KIND")
     megatron.add_argument("--save", metavar="DIR")
+    megatron.add_argument("--ckpt-format", metavar="NAME")
+    megatron.add_argument("--moe-shared-expert-overlap", action="store_true")
     megatron.add_argument("--cp-comm-type", nargs="+", metavar="TYPE")
     megatron.add_argument("--hierarchical-context-parallel-sizes", nargs="+", type=int, metavar="N")
     megatron.add_argument("--transformer-impl", default="transformer_engine", metavar="NAME")

@@ -18,20 +18,26 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--hf-model", metavar="NAME_OR_DIR", help="(default: the model that the run started from)")
     parser.add_argument("--iteration", type=int, metavar="N", help="(default: the latest)")
     parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), help="(default: as trained)")
+    parser.add_argument(
+        "--adapter", action="store_true", help="of a LoRA run, write a folder for peft (default: merged weights)"
+    )
     args = parser.parse_args(argv)
 
     import torch  # only now, so that --help answers at once
 
-    from megatron_dhp.models.export import export
+    from megatron_dhp.models.export import export, export_adapter
     from megatron_dhp.models.megatron_checkpoint import find_iteration
     from megatron_dhp.models.origin import Origin
 
     folder = find_iteration(args.checkpoint, args.iteration)
-    source = args.hf_model
+    source, dtype = args.hf_model, args.dtype and getattr(torch, args.dtype)
     if source is None:
         if (origin := Origin.load(folder.absolute().parent)) is None:
             raise DHPError(f"{args.checkpoint} does not say which model it started from: give --hf-model.")
         source = origin.hf_model
-    count = export(folder, source, args.output, args.dtype and getattr(torch, args.dtype))
+    if args.adapter:
+        count = export_adapter(folder, source, args.output, dtype, names_source=args.hf_model is not None)
+    else:
+        count = export(folder, source, args.output, dtype)
     print(f"wrote {count} tensors of {folder} to {args.output}, with the tokenizer and processor of {source}")
     return 0

@@ -5,6 +5,7 @@ import importlib.util
 import math
 
 from megatron_dhp.config.dhp import DHPConfig
+from megatron_dhp.config.lora import add_lora_arguments, lora_settings
 from megatron_dhp.config.refusals import Spelling
 from megatron_dhp.config.rules import (
     freezing_refusals,
@@ -16,6 +17,7 @@ from megatron_dhp.config.rules import (
 )
 from megatron_dhp.data.settings import add_data_arguments
 from megatron_dhp.errors import DHPError
+from megatron_dhp.models.adapter import LoRA, choose_adapters
 from megatron_dhp.models.description import ModelDescription
 from megatron_dhp.models.sources import StoredWeights
 from megatron_dhp.models.tower import Tuning
@@ -63,15 +65,23 @@ def add_vlm_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParse
         save_interval=1000,  # and at the end; megatron-core 0.17 refuses --save without one
         **(_WITHOUT_TRANSFORMER_ENGINE if transformer_engine_version() is None else {}),
     )
-    return add_data_arguments(parser)
+    return add_data_arguments(add_lora_arguments(parser))
 
 
-def tuning_of(args: argparse.Namespace, description: ModelDescription) -> Tuning:
+def lora_of(args: argparse.Namespace, description: ModelDescription, stored: StoredWeights | None) -> LoRA | None:
+    settings = lora_settings(args, has_encoder=description.encoder is not None)
+    if settings.rank is None:
+        return None
+    args.dist_ckpt_optim_fully_reshardable = True  # it costs little for adapters, and allows any TP and PP on resume
+    return choose_adapters(settings, description, stored.fingerprint() if stored else None)
+
+
+def tuning_of(args: argparse.Namespace, description: ModelDescription, lora: LoRA | None) -> Tuning:
     Spelling.of_arguments(args).refuse(freezing_refusals(args, has_encoder=description.encoder is not None))
     return Tuning(
-        freeze_encoder=args.freeze_encoder,
-        freeze_projector=args.freeze_projector,
-        freeze_language=args.freeze_language_model,
+        freeze_encoder=not lora.train_encoder if lora else args.freeze_encoder,
+        freeze_projector=not lora.train_projector if lora else args.freeze_projector,
+        freeze_language=lora is not None or args.freeze_language_model,
         recompute_encoder=args.recompute_encoder,
     )
 

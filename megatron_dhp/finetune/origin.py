@@ -7,27 +7,49 @@ from pathlib import Path
 from megatron.training.checkpointing import checkpoint_exists
 
 from megatron_dhp.errors import DHPError
+from megatron_dhp.models.adapter import LoRA
 from megatron_dhp.models.description import ModelDescription
 from megatron_dhp.models.origin import Origin
 
 
-def refuse_another_model(args: argparse.Namespace, description: ModelDescription) -> None:
+def refuse_another_model(args: argparse.Namespace, description: ModelDescription, lora: LoRA | None) -> None:
     for flag, folder in (("--load", args.load), ("--pretrained-checkpoint", args.pretrained_checkpoint)):
-        earlier = Origin.load(Path(folder)) if folder and checkpoint_exists(folder) else None
+        if not folder or not checkpoint_exists(folder):
+            continue
+        earlier = Origin.load(Path(folder))
         for name, value in description.megatron_arguments().items():
             if earlier and earlier.dimensions.get(name, value) != value:
                 raise DHPError(
                     f"{flag} {folder} started from {earlier.hf_model}, with {name} {earlier.dimensions[name]}, but "
                     f"{args.hf_model} gives {value}: name that model, with the flags of that run."
                 )
+        if difference := _other_adapters(earlier, lora, args.hf_model):
+            raise DHPError(f"{flag} {folder} {difference}.")
+
+
+def _other_adapters(earlier: Origin | None, lora: LoRA | None, model: str) -> str | None:
+    """A checkpoint of adapters means something only on its own base, and with its own settings."""
+    start_anew = "write it out with `megatron-dhp export`, and start a new run with that as --hf-model"
+    if earlier is None or earlier.lora is None:
+        return lora and f"is not of a LoRA run, by its megatron_dhp.json: drop --lora-rank, or {start_anew}"
+    if lora is None or replace(lora, base=earlier.lora.base) != earlier.lora:
+        own = lora.flags() if lora else "no LoRA"
+        return (
+            f"was trained with {earlier.lora.flags()}, and this run has {own}: give that run's flags, or {start_anew}"
+        )
+    if lora.base != earlier.lora.base:
+        return f"holds adapters for the weights that {earlier.hf_model} had, and {model} has others: name that model"
+    return None
 
 
 class RunOrigin:
     """Made before any group exists, so that a resume on other data stops at once. `data` is their fingerprint."""
 
-    def __init__(self, args: argparse.Namespace, description: ModelDescription, data: str | None) -> None:
+    def __init__(
+        self, args: argparse.Namespace, description: ModelDescription, data: str | None, lora: LoRA | None = None
+    ) -> None:
         model = str(Path(args.hf_model).resolve()) if Path(args.hf_model).is_dir() else args.hf_model
-        self._own = Origin(model, data, description.megatron_arguments(), args.seed)
+        self._own = Origin(model, data, description.megatron_arguments(), args.seed, lora=lora)
         self._load, self._may_restart = args.load, args.restart_data
         trains = not args.skip_train and not args.dhp_calibrate_only
         self._folder = args.save if trains and args.rank == 0 else None

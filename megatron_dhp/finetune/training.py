@@ -21,6 +21,7 @@ from megatron_dhp.engine.model import model_shape
 from megatron_dhp.errors import DHPError
 from megatron_dhp.finetune.arguments import (
     add_vlm_arguments,
+    lora_of,
     open_model,
     require_schedule,
     set_model_arguments,
@@ -37,7 +38,9 @@ from megatron_dhp.hosts.megatron_lm.run import PlannedDataset
 from megatron_dhp.mcore import older_core
 from megatron_dhp.mcore.device_batch import require_batch
 from megatron_dhp.mcore.patching import Hook, Patches
+from megatron_dhp.models.adapter import LoRA
 from megatron_dhp.models.description import ModelDescription
+from megatron_dhp.models.lora import add_adapters
 from megatron_dhp.models.sources import StoredWeights, seeded_weights
 from megatron_dhp.models.tower import Tuning
 from megatron_dhp.models.vlm import VisionLanguageModel
@@ -54,6 +57,7 @@ class FineTuning:
     description: ModelDescription
     stored: StoredWeights | None
     tuning: Tuning
+    lora: LoRA | None
     processor: Processor
     shape: ModelShape
     sources: Mapping[str, CorpusSteps]  # by split
@@ -78,6 +82,8 @@ class FineTuning:
             )
         seeded = partial(seeded_weights, seed=args.seed, deviation=args.init_method_std)
         fill_parameters(model, self.stored or seeded, with_tower=self.stored is not None)
+        if self.lora:
+            add_adapters(model, self.lora, args.seed)
         return model
 
     def save_checkpoint(self, original: Callable[..., object], iteration: int, *args: object, **kwargs: object) -> None:
@@ -108,29 +114,34 @@ def open_fine_tuning(
     """Completes Megatron's arguments from the checkpoint, has Megatron check them, and indexes the data."""
     description, stored = open_model(args)
     set_model_arguments(args, parser, description)
-    tuning, planned = tuning_of(args, description), args.dhp
+    lora = lora_of(args, description, stored)
+    tuning, planned = tuning_of(args, description, lora), args.dhp
     longest = set_parallel_arguments(args)
     set_evaluation_arguments(args)
     require_schedule(args)
-    refuse_another_model(args, description)
+    refuse_another_model(args, description, lora)
     layer_split = LayerSplit(args)
     validate_args()
     if not planned:
         print_rank_0(f"> without --dhp: static groups of {args.context_parallel_size} ranks, on DHP's attention")
+    if lora:
+        print_rank_0(f"> LoRA: {lora.summary(description)}")
     settings = DataSettings.from_arguments(args)
     processor = load_processor(args.hf_model, settings)
+    shape_for = partial(_shape, args, description, tuning, lora)
     with rank_zero_first() as turn:
-        corpora = open_corpora(args, processor, settings, longest, _shape(args, description, tuning, 1), turn.is_first)
+        corpora = open_corpora(args, processor, settings, longest, shape_for(1), turn.is_first)
         foremost = next(iter(corpora.values()))
-        shape = _shape(args, description, tuning, foremost.patches_per_frame())
+        shape = shape_for(foremost.patches_per_frame())
         layer_split.settle(turn, foremost, shape)
     steps = partial(CorpusSteps, seed=args.seed, workers=args.num_workers, mask_broken=settings.broken_media == "mask")
     sources = {split: steps(corpus) for split, corpus in corpora.items()}
-    origin = RunOrigin(args, description, sources["train"].fingerprint if "train" in sources else None)
+    origin = RunOrigin(args, description, sources["train"].fingerprint if "train" in sources else None, lora)
     return FineTuning(
         description=description,
         stored=stored,
         tuning=tuning,
+        lora=lora,
         processor=processor,
         shape=shape,
         sources=sources,
@@ -139,14 +150,17 @@ def open_fine_tuning(
     )
 
 
-def _shape(args: argparse.Namespace, description: ModelDescription, tuning: Tuning, frame_patches: int) -> ModelShape:
+def _shape(
+    args: argparse.Namespace, description: ModelDescription, tuning: Tuning, lora: LoRA | None, frame_patches: int
+) -> ModelShape:
     vision = None
     if description.encoder:
         trainable, recompute = not tuning.freeze_encoder, tuning.recompute_encoder
         vision = vision_shape(description.encoder, frame_patches, trainable=trainable, recompute=recompute)
     config = argparse.Namespace(**vars(args), gated_linear_unit=True)
     shape = model_shape(config, args.padded_vocab_size, trainable=not tuning.freeze_language, vision=vision)
-    return replace(shape, fused_layers=args.transformer_impl == "transformer_engine")
+    lora_weights = lora.weights(description) if lora else 0
+    return replace(shape, fused_layers=args.transformer_impl == "transformer_engine", lora_weights=lora_weights)
 
 
 def forward_step(batches: object, model: VisionLanguageModel) -> tuple[Tensor, Callable[..., object]]:

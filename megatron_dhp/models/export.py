@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from megatron_dhp.errors import DHPError
+from megatron_dhp.models.adapter_export import PEFT_CONFIG, TrainedAdapters, holds_adapters
 from megatron_dhp.models.description import HEAD, ModelDescription
 from megatron_dhp.models.megatron_checkpoint import read_parameters
 from megatron_dhp.models.weights import split_parameter
@@ -41,17 +42,48 @@ def export(checkpoint: Path, source: str, output: Path, dtype: torch.dtype | Non
     with _new_folder(output) as draft:
         description = ModelDescription.load(source)
         copies, parameters = _files_to_copy(description), read_parameters(checkpoint)
-        description = description.with_tied_embeddings("output_layer.weight" not in parameters)
-        tensors: dict[str, Tensor] = {}
-        while parameters:  # each is dropped once it is copied, so the model is in memory about once
-            parts = split_parameter(*parameters.popitem(), description)
-            tensors |= {name: part.to(dtype or part.dtype, copy=True).contiguous() for name, part in parts.items()}
+        if holds_adapters(parameters):
+            adapters = TrainedAdapters(parameters, description, checkpoint)
+            description, tensors = adapters.description, adapters.merged(dtype)
+        else:
+            description = description.with_tied_embeddings("output_layer.weight" not in parameters)
+            tensors = _split_all(parameters, description, dtype)
         count = len(tensors)
         _save(_assemble(description, tensors, checkpoint), draft)
-        for name, content in copies.items():
-            (draft / name).parent.mkdir(exist_ok=True)
-            (draft / name).write_bytes(content)
+        _write_copies(copies, draft)
     return count
+
+
+def export_adapter(
+    checkpoint: Path, source: str, output: Path, dtype: torch.dtype | None = None, *, names_source: bool = False
+) -> int:
+    """Write a LoRA run's adapters for peft. A base that is a folder on this machine is named only if asked."""
+    with _new_folder(output) as draft:
+        description = ModelDescription.load(source)
+        copies, parameters = _files_to_copy(description), read_parameters(checkpoint)
+        if not holds_adapters(parameters):
+            raise DHPError(f"{checkpoint} was trained without --lora-rank, so it has no adapter: drop --adapter.")
+        base_name = source if names_source or description.checkpoint.on_hub else None
+        with _writing_weights(draft, PEFT_CONFIG):
+            count = TrainedAdapters(parameters, description, checkpoint).save_for_peft(draft, dtype, base_name)
+        _write_copies(copies, draft)
+    return count
+
+
+def _split_all(
+    parameters: dict[str, Tensor], description: ModelDescription, dtype: torch.dtype | None
+) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    while parameters:  # each is dropped once it is copied, so the model is in memory about once
+        parts = split_parameter(*parameters.popitem(), description)
+        tensors |= {name: part.to(dtype or part.dtype, copy=True).contiguous() for name, part in parts.items()}
+    return tensors
+
+
+def _write_copies(copies: dict[Path, bytes], folder: Path) -> None:
+    for name, content in copies.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
 
 
 def _files_to_copy(description: ModelDescription) -> dict[Path, bytes]:
@@ -85,22 +117,29 @@ def _assemble(description: ModelDescription, tensors: dict[str, Tensor], checkpo
 
 
 def _save(model: "PreTrainedModel", folder: Path) -> None:
-    from safetensors import SafetensorError
     from transformers.utils import logging
 
-    with ExitStack() as afterwards:
+    with _writing_weights(folder, _CONFIG), ExitStack() as afterwards:
         if logging.is_progress_bar_enabled():  # a bar would stand before the one line of an error
             logging.disable_progress_bar()
             afterwards.callback(logging.enable_progress_bar)
-        try:
-            model.save_pretrained(folder)
-        except SafetensorError as error:  # it has the system's error number only as text
-            if number := re.search(r"os error (\d+)", str(error)):
-                raise OSError(int(number[1]), os.strerror(int(number[1]))) from error
-            raise
+        model.save_pretrained(folder)
+
+
+@contextmanager
+def _writing_weights(folder: Path, config: str) -> Iterator[None]:
+    """For a block that writes safetensors files and this config. They fail as other files do, and get its mode."""
+    from safetensors import SafetensorError
+
+    try:
+        yield
+    except SafetensorError as error:  # it has the system's error number only as text
+        if number := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(number[1]), os.strerror(int(number[1]))) from error
+        raise
     for weights in folder.glob("*.safetensors"):  # safetensors leaves them to their owner alone
         with suppress(OSError):  # some network and object stores have no modes
-            shutil.copymode(folder / _CONFIG, weights)
+            shutil.copymode(folder / config, weights)
 
 
 @contextmanager
@@ -121,7 +160,8 @@ def _new_folder(output: Path) -> Iterator[Path]:
             draft.mkdir(parents=True, exist_ok=True)
             yield draft
             if nearest == target:
-                for entry in sorted(draft.iterdir(), key=lambda entry: entry.name == _CONFIG):  # it loads only then
+                # The config comes last, as the folder loads only then.
+                for entry in sorted(draft.iterdir(), key=lambda entry: entry.name in (_CONFIG, PEFT_CONFIG)):
                     entry.rename(target / entry.name)
             else:
                 target.parent.mkdir(parents=True, exist_ok=True)

@@ -16,7 +16,7 @@ from megatron_dhp.files import read_text
 
 _LATEST, _CONTENTS = "latest_checkpointed_iteration.txt", ".metadata"
 _ITERATION = re.compile(r"iter_([0-9]+)")
-_MODEL_KEY = re.compile(r"(tower|embedding|decoder|output_layer)\.")
+_MODEL_KEY = re.compile(r"(adapters|tower|embedding|decoder|output_layer)\.")
 _STACKED_KEY = re.compile(r"decoder\.layers\.(\D.*)")
 _TABLE_OF_CONTENTS = {
     "torch.distributed.checkpoint.metadata": (

@@ -10,9 +10,10 @@ from typing_extensions import Self
 from megatron_dhp.config.values import convert
 from megatron_dhp.errors import DHPError
 from megatron_dhp.files import load_json
+from megatron_dhp.models.adapter import LoRA
 from megatron_dhp.outputs import OWN_FILE, write_output
 
-_FILE, _VERSION = "megatron_dhp.json", 2  # version 1 has no seed and no data_start
+_FILE, _VERSION = "megatron_dhp.json", 2  # version 1 has no seed, data_start or lora
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Origin:
     dimensions: dict[str, object] = field(default_factory=dict)  # under the names of Megatron's arguments
     seed: int | None = None
     data_start: int = 0  # the samples that had been trained on when these data began
+    lora: LoRA | None = None
 
     def save(self, folder: Path) -> None:
         with write_output(folder / _FILE, OWN_FILE) as file:
@@ -36,6 +38,7 @@ class Origin:
         if not isinstance(note, dict) or note.get("version") not in (1, _VERSION):
             raise DHPError(f"{path} is not of version 1 or {_VERSION}: upgrade megatron-dhp, or delete the file.")
         kinds = {"hf_model": str, "data": str | None, "dimensions": dict, "seed": int | None, "data_start": int}
+        kinds["lora"] = LoRA | None
         note = {"hf_model": None, **note}
         values: dict[str, Any] = {key: convert(kinds[key], note[key], key, str(path)) for key in kinds if key in note}
         return cls(**values)

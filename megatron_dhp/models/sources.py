@@ -1,5 +1,6 @@
 """Where initial weights come from: a Hugging Face checkpoint's safetensors files, or a seed."""
 
+import hashlib
 import zlib
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from megatron_dhp.hf_checkpoint import Checkpoint
 from megatron_dhp.models.description import HEAD, ModelDescription
 
 _ROWS_AT_ONCE = 4096
+_STRETCHES, _STRETCH = 16, 4096  # what a fingerprint reads of a larger tensor, so that it takes seconds
 _FULL_TYPES = ("F16", "BF16", "F32", "F64")
 
 
@@ -52,6 +54,16 @@ class StoredWeights:
         head, embedding = (file.get_slice(key) for file, key in (self._places[HEAD], self._places[self._embedding]))
         blocks = (slice(row, row + _ROWS_AT_ONCE) for row in range(0, head.get_shape()[0], _ROWS_AT_ONCE))
         return not all(torch.equal(head[rows], embedding[rows]) for rows in blocks)
+
+    def fingerprint(self) -> str:
+        """Of evenly spaced values of every tensor. It does not depend on where the files lie, or how many they are."""
+        digest = hashlib.sha256()
+        for name, (file, key) in sorted(self._places.items()):
+            values = file.get_tensor(key).flatten()
+            digest.update(name.encode())
+            for piece in values.chunk(_STRETCHES):
+                digest.update(piece[:_STRETCH].float().numpy().tobytes())
+        return digest.hexdigest()[:32]
 
     def __call__(self, name: str, shape: tuple[int, ...], expert: int | None = None) -> Tensor:
         file, key = self._places[self._require(name, shape)]

@@ -48,6 +48,7 @@ class ModelShape:
     full_logits: Switch = False  # Megatron's own output layer, which forms and keeps the logits of every row
     fused_layers: Switch = True  # norms, rotation and activation, as in Transformer Engine's and unlike Megatron's own
     trainable: Switch = True  # the language model's weights
+    lora_weights: Whole = 0  # of all adapters, which learn though the model does not; TP does not cut them
     vision: VisionShape | None = None
 
     def __post_init__(self) -> None:

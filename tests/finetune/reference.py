@@ -43,14 +43,17 @@ def model_inputs(corpus, index, config):
     return inputs
 
 
-def train_reference(folder, manifest, *, steps=STEPS, frozen=(), batches=None, without_loss=(), video=True):
+def train_reference(folder, manifest, *, steps=STEPS, frozen=(), batches=None, without_loss=(), video=True, adapt=None):
     """Each step's loss, gradient norm and token count, for the first step every gradient, for the last the weights.
 
     `frozen` are parts of parameter names. `batches` gives each step's (start, count) in the stream of samples.
+    `adapt` changes the model in place.
     """
     model = load_model(folder).train()
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(not any(part in name for part in frozen))
+    if adapt:
+        adapt(model)
     learning = {name: p for name, p in model.named_parameters() if p.requires_grad}
     optimizer = torch.optim.Adam(learning.values(), LEARNING_RATE, eps=ADAM_EPSILON)
     corpus, results = corpus_of(folder, manifest, video), []
