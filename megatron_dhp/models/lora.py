@@ -7,6 +7,8 @@ from functools import partial
 import torch
 import torch.distributed as dist
 from megatron.core.dist_checkpointing.mapping import ShardedStateDict
+from megatron.core.transformer.transformer_block import get_num_layers_to_build
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 from megatron.core.transformer.utils import ensure_metadata_has_dp_cp_group, make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
@@ -19,7 +21,8 @@ from megatron_dhp.models.weights import Source, named_parameters, source_of
 
 
 def add_adapters(model: VisionLanguageModel, lora: LoRA, seed: int) -> None:
-    """Every rank calls it, on a model that has its weights and whose language model is frozen."""
+    """For a model that has its weights, and whose language model is frozen."""
+    _require_adapters_on_every_stage(model, lora)
     shapes, tp = model.description.shapes, model.pg_collection.tp
     adaptation = Adaptation(model.config, tp, lora.scale)
     owners = {parameter: module for module in model.modules() for parameter in module.parameters(recurse=False)}
@@ -39,7 +42,6 @@ def add_adapters(model: VisionLanguageModel, lora: LoRA, seed: int) -> None:
     model.register_load_state_dict_post_hook(lambda model, keys: keys.missing_keys.clear())  # the frozen weights
     if model.pre_process:
         require_gradient_behind(model.embedding)
-    _require_something_to_train(model)
 
 
 def _new_adapter(name: str, shape: Sequence[int], rank: int, seed: int) -> Adapter:
@@ -74,12 +76,15 @@ def _trained_state(
     return make_sharded_tensors_for_checkpoint(trained, prefix, tp_group=model.pg_collection.tp, dp_cp_group=pool)
 
 
-def _require_something_to_train(model: VisionLanguageModel) -> None:
+def _require_adapters_on_every_stage(model: VisionLanguageModel, lora: LoRA) -> None:
     """Megatron cannot checkpoint a job in which only some stages have an optimizer."""
-    learns = [False] * dist.get_world_size()
-    dist.all_gather_object(learns, any(parameter.requires_grad for parameter in model.parameters()))
-    if not all(learns):
-        raise DHPError(
-            f"--lora-targets leaves the pipeline stage of rank {learns.index(False)} without an adapter: name modules "
-            "that every stage has, or use fewer stages."
-        )
+    layers = f"{model.description.decoder_prefix}layers."
+    adapted = {int(module.removeprefix(layers).partition(".")[0]) for module in lora.modules}
+    for stage in range(model.config.pipeline_model_parallel_size):
+        first = get_transformer_layer_offset(model.config, model.vp_stage, stage)
+        count = get_num_layers_to_build(model.config, model.vp_stage, stage)
+        if adapted.isdisjoint(range(first, first + count)):
+            raise DHPError(
+                f"--lora-targets names nothing in the {count} layers from layer {first} on, which are a pipeline "
+                "stage: name modules that every stage has, or use fewer stages."
+            )

@@ -130,7 +130,7 @@ def test_a_pipeline_trains_resumes_under_another_layout_and_is_exported(
     base, saved = checkpoint(), tmp_path / "saved"
     reference = with_peft(base, r".*language_model.*_proj", 3, also=("merger",))
     flags = flags_for(base, manifest, tmp_path / "log", *LORA, "--lora-train-projector", *OVERLAP, steps=3)
-    flags += ["--save", str(saved), "--load", str(saved)]
+    flags += [*recomputing.AUTO.split(), "--save", str(saved), "--load", str(saved)]
     layout = [str(flag) for flag in (*TP2, SP, *PP2, *VIRTUAL, "--exit-interval", 2)]
     first = train(4, flags + layout, partial(without_exit, reference.spy, recomputing.vary_recompute))
     assert_only_adapters_learn_as_pefts(first, reference)
