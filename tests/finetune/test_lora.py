@@ -62,18 +62,19 @@ def with_peft(peft, manifest, tmp_path):
 
 
 class Products(TorchDispatchMode):
-    """Counts the matrix products that use a frozen weight, and those that form something of such a weight's shape."""
+    """Counts the matrix products that use a weight, and the others whose result has the shape of a frozen one only."""
 
-    def __init__(self, frozen, seen):
+    def __init__(self, weights, seen):
         super().__init__()
-        self.storages, self.seen = {weight.untyped_storage().data_ptr() for weight in frozen}, seen
-        self.shapes = {frozenset(weight.shape) for weight in frozen if weight.ndim == 2}
+        self.storages, self.seen = {weight.untyped_storage().data_ptr() for weight in weights}, seen
+        self.shapes = {frozenset(weight.shape) for weight in weights if weight.ndim == 2}
+        self.shapes -= {frozenset(weight.shape) for weight in weights if weight.requires_grad}
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if function.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_):
             left, right = args[-2:]
             if {left.untyped_storage().data_ptr(), right.untyped_storage().data_ptr()} & self.storages:
-                self.seen["with frozen"] += 1
+                self.seen["with weights"] += 1
             elif len(right) > 4 * RANK and frozenset((len(left), right.shape[1])) in self.shapes:
                 self.seen["of frozen"] += 1
         return function(*args, **kwargs or {})
@@ -86,7 +87,7 @@ def observe(start, *others):
 
     from megatron_dhp.finetune import training as ours
 
-    seen = {"own start": {}, "gradients": {}, "with frozen": 0, "of frozen": 0, "others": [other() for other in others]}
+    seen = {"own start": {}, "gradients": {}, "with weights": 0, "of frozen": 0, "others": [other() for other in others]}
     train_step, values = training.train_step, torch.load(start)
 
     def replace_start(result, model, *args):
@@ -102,7 +103,7 @@ def observe(start, *others):
 
     def first_step(forward_step, data, chunks, optimizer, *args, **kwargs):
         training.train_step = train_step
-        with Products([p for chunk in chunks for p in chunk.parameters() if not p.requires_grad], seen):
+        with Products([p for chunk in chunks for p in chunk.parameters()], seen):
             result = train_step(forward_step, data, chunks, optimizer, *args, **kwargs)
         seen["stray"] = sum(p.grad is not None for chunk in chunks for p in chunk.parameters() if not p.requires_grad)
         seen["optimized"] = sum(p.numel() for group in optimizer.param_groups for p in group["params"])
@@ -121,7 +122,7 @@ def assert_only_adapters_learn_as_pefts(run, reference):
             expected = reference.gradients[name]
             assert (gradient - expected).norm() < 1e-4 * (expected.norm() + 1e-6), name
         assert 0 < seen["optimized"] <= sum(gradient.numel() for gradient in seen["gradients"].values())
-        assert seen["with frozen"] > 0 and seen["of frozen"] == seen["stray"] == 0
+        assert seen["with weights"] > 0 and seen["of frozen"] == seen["stray"] == 0
 
 
 def test_a_pipeline_trains_resumes_under_another_layout_and_is_exported(
