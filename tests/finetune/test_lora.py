@@ -87,7 +87,13 @@ def observe(start, *others):
 
     from megatron_dhp.finetune import training as ours
 
-    seen = {"own start": {}, "gradients": {}, "with weights": 0, "of frozen": 0, "others": [other() for other in others]}
+    seen = {
+        "own start": {},
+        "gradients": {},
+        "with weights": 0,
+        "of frozen": 0,
+        "others": [other() for other in others],
+    }
     train_step, values = training.train_step, torch.load(start)
 
     def replace_start(result, model, *args):
