@@ -22,6 +22,7 @@ from megatron_dhp.planner import ModelShape, VisionShape
 ModelChunk: TypeAlias = MegatronModule  # one virtual pipeline stage of a model, inside the host's wrappers
 # From (an iterator of batches, a chunk of the model) to its output and the loss function for that output.
 ForwardStep: TypeAlias = Callable[..., tuple[Tensor, Callable[..., Any] | None]]
+_ACTIVATION_FUSIONS = ("bias_swiglu_fusion", "bias_activation_fusion", "use_te_activation_func", "use_fused_swiglu")
 
 
 class ExampleFrame(NamedTuple):
@@ -88,6 +89,7 @@ def model_shape(
         moe_ffn_hidden=(config.moe_ffn_hidden_size or 0) if experts else 0,
         tensor_parallel=config.tensor_model_parallel_size,
         recompute=config.recompute_granularity == "full",
+        fused_activation=any(getattr(config, name, False) for name in _ACTIVATION_FUSIONS),
         trainable=trainable,
         vision=vision,
     )

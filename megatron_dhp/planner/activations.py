@@ -155,19 +155,24 @@ class Activations:
         """What a layer keeps of a row. Queries and keys are taken to have norms."""
         shape, query, key = self.shape, self._query, self._key
         norms = (2 * self._stream + query + key) * self._norm
-        mlp = (2 + shape.gated_mlp) * self._ffn + 2 * shape.moe_top_k * self._stream  # experts copy their rows
-        unfused = 0.0
-        if not shape.fused_layers:  # a gate's activation, the cosines and sines, and values within their projection
-            unfused = shape.gated_mlp * self._ffn + 4 * shape.head_dim + query + key
-        return norms + (key + query + mlp + unfused) * shape.bytes_per_value + self._log_sum_exp
+        # Unfused, a layer has its own cosines and sines, and its values hold on to their whole projection.
+        unfused = 0 if shape.fused_layers else 4 * shape.head_dim + query + key
+        return norms + (key + query + unfused) * shape.bytes_per_value + self._log_sum_exp + self._mlp
+
+    @property
+    def _mlp(self) -> float:
+        """What the MLP keeps. An unfused gate keeps both its factors, and experts keep copies of their rows."""
+        shape = self.shape
+        widths = (3 if shape.fused_activation else 5) if shape.gated_mlp else 2
+        return (widths * self._ffn + 2 * shape.moe_top_k * self._stream) * shape.bytes_per_value
 
     @property
     def _backward(self) -> float:
-        """The gradients that pass through a layer at once: the MLP's, or a ring's sums and blocks once it is gone."""
+        """The gradients that pass through a layer at once: the MLP's, or a ring's sums and blocks once that is gone."""
         shape, width = self.shape, self.shape.bytes_per_value
-        mlp = (3 * self._ffn + shape.moe_top_k * self._stream) * width
-        ring = self._query * (2 * FP32_BYTES + 6 * width) + 2 * self._key * (2 * FP32_BYTES + 4 * width)
-        return max(mlp, ring - mlp) + 2 * shape.hidden * width
+        mlp = (2 * self._ffn + shape.moe_top_k * self._stream) * width
+        ring = self._query * (FP32_BYTES + 6 * width) + 2 * self._key * (FP32_BYTES + 4 * width)
+        return max(mlp, ring - self._mlp) + 2 * shape.hidden * width
 
     def _beside_layers(self, stage: _Stage) -> float:
         """What no recompute shrinks: columns, rotary angles, vision features, the last norm and the output layer."""
@@ -190,7 +195,7 @@ class Activations:
         if vision.trainable:
             kept += vision.patch_width * width + vision.layers * (vision.hidden * width if vision.recompute else layer)
         pixels = vision.patch_width * (1 + FP32_BYTES + width)
-        encoding = max(pixels, (1 + vision.recompute) * layer + 4 * vision.hidden * FP32_BYTES)
+        encoding = max(pixels - kept, (1 + vision.recompute) * layer + 4 * vision.hidden * FP32_BYTES)
         # Features are placed in whole rows on every TP rank, before those are summed.
         return _Use(kept / shape.tensor_parallel, max(encoding / shape.tensor_parallel, 3 * features))
 

@@ -26,7 +26,7 @@ _QUALITY_KINDS = {"error": Amount, "worst_error": Amount, "noise": Amount, "slow
 # These follow from the layout or from the other dimensions, or belong to the data.
 _NO_IDENTITY = (
     "full_logits",
-    "fused_layers",
+    "fused_layers", "fused_activation",
     "spared_layers",
     "patches_per_frame",
     "patches_per_token",

@@ -46,7 +46,8 @@ class ModelShape:
     recompute: Switch = False  # Megatron's own, of whole layers
     spared_layers: Whole = 0  # that `recompute` leaves out, as Megatron's "block" method does
     full_logits: Switch = False  # Megatron's own output layer, which forms and keeps the logits of every row
-    fused_layers: Switch = True  # norms, rotation and activation, as in Transformer Engine's and unlike Megatron's own
+    fused_layers: Switch = True  # their norms and rotation, as in Transformer Engine's layers and unlike Megatron's own
+    fused_activation: Switch = True
     trainable: Switch = True  # the language model's weights
     lora_weights: Whole = 0  # of all adapters, which learn though the model does not; TP does not cut them
     vision: VisionShape | None = None

@@ -36,7 +36,7 @@ def survey_gpt(cases, tp=1):
     small_models.join(tp)
     ratios = {}
     for name, (shape, settings, packs) in cases.items():
-        shape = replace(shape, tensor_parallel=tp, fused_layers=False)
+        shape = replace(shape, tensor_parallel=tp, fused_layers=False, fused_activation=False)
         model = _gpt(shape, settings)
         parallelism = Parallelism(pools=[[0] * 8], sequence_parallel=model.config.sequence_parallel)
         _run(model, cut_off_pool(0, 1, torch.device("cpu")), Pack(2))  # gradients then exist, as in training
