@@ -13,7 +13,9 @@ from typing_extensions import Self
 
 from megatron_dhp.batch.packing import Pixels
 from megatron_dhp.batch.sample import Frame
+from megatron_dhp.errors import DHPError
 from megatron_dhp.models.frame_attention import frame_kernel, use_kernel
+from megatron_dhp.planner.memory import PIXEL_PARTS
 from megatron_dhp.registry import Encoder
 from megatron_dhp.runtime.kernels.base import BlockKernel
 
@@ -85,8 +87,20 @@ class VisionTower(nn.Module):
         return self(pixels)
 
     def pixel_values(self, pixels: Sequence[Pixels]) -> Tensor:
-        """The frames as the encoder takes them, one after another."""
-        return torch.cat([self.normalize(frames, self.dtype, video) for frames, video in pixels])
+        """The frames as the encoder takes them, one after another. Only a part of them is in fp32 at a time."""
+        area, values, filled = sum(_area(frames) for frames, _ in pixels), torch.empty(0), 0
+        for frames, video in pixels:
+            for some in frames.split(max(1, area // PIXEL_PARTS // _area(frames[:1]))):
+                part = self.normalize(some, self.dtype, video)
+                if not filled:  # patches and tiles alike are as many as their frames are large
+                    values = part.new_empty(len(part) * area // _area(some), *part.shape[1:])
+                values[filled : filled + len(part)] = part
+                filled += len(part)
+        if filled != len(values):
+            raise DHPError(
+                f"{type(self).__name__}'s input does not grow with its frames' area: define its pixel_values"
+            )
+        return values
 
     def vision_modules(self) -> "PreTrainedModel":
         """Transformers' model with an empty language model, since it initialises a projector only as part of one."""
@@ -133,6 +147,11 @@ class VisionTower(nn.Module):
         for module, name, before in buffers:
             setattr(module, name, before.to(getattr(module, name).device))
         return self
+
+
+def _area(frames: Tensor) -> int:
+    count, _, height, width, _ = frames.shape
+    return count * height * width
 
 
 def _recomputed(forward: Callable[..., object]) -> Callable[..., object]:

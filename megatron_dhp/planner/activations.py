@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from megatron_dhp.planner.memory import FP32_BYTES, LOGIT_COPIES, head_chunk_rows
+from megatron_dhp.planner.memory import FP32_BYTES, LOGIT_COPIES, PIXEL_PARTS, head_chunk_rows
 from megatron_dhp.planner.shapes import ModelShape, VisionShape
 
 _COLUMN_BYTES = 128  # a row's token, label, positions, masks and indices
@@ -191,11 +191,13 @@ class Activations:
         layer = (10 * vision.hidden + 2 * vision.ffn_hidden) * width
         outputs = 1 + vision.deepstack_levels
         features = outputs * shape.hidden / vision.patches_per_token * width
-        kept = outputs * 4 * vision.hidden * width + (0 if vision.deepstack_levels else 2 * features)
+        kept = outputs * 4 * vision.hidden * width + vision.tiled * 2 * features
         if vision.trainable:
             kept += vision.patch_width * width + vision.layers * (vision.hidden * width if vision.recompute else layer)
-        pixels = vision.patch_width * (1 + FP32_BYTES + width)
-        encoding = max(pixels - kept, (1 + vision.recompute) * layer + 4 * vision.hidden * FP32_BYTES)
+        pixels = vision.patch_width * (1 + width + (FP32_BYTES + 2 * width) / PIXEL_PARTS)
+        encoding = (1 + vision.recompute) * layer + 4 * vision.hidden * FP32_BYTES
+        # An encoder of tiles holds their values to its end, and another only their bytes.
+        encoding = encoding + pixels if vision.tiled else max(encoding + vision.patch_width, pixels - kept)
         # Features are placed in whole rows on every TP rank, before those are summed.
         return _Use(kept / shape.tensor_parallel, max(encoding / shape.tensor_parallel, 3 * features))
 

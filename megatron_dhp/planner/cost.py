@@ -19,7 +19,7 @@ _Charge = Annotated[float, Between(0, 1e6)]  # times a count, it stays inside 64
 # attention's output, and reproduce the H100's measured times; the others are counted in the operations of a real layer.
 _RING_STEP_PASSES, _A2A_PASSES = 52, 107
 _EXCHANGE_IN_RING_STEPS = 2.5  # two merges, the copies of the gathered keys, and their gradients' way back
-_NORM_PASSES, _ROTATION_PASSES, _ACTIVATION_PASSES, _LOSS_PASSES = 60, 30, 15, 30
+_NORM_PASSES, _ROTATION_PASSES, _ACTIVATION_PASSES, _LOSS_PASSES = 60, 30, 15, 36
 
 
 @dataclass(frozen=True, kw_only=True)

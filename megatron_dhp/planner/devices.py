@@ -58,7 +58,7 @@ DEVICES = {
     "cpu": Device(  # one EPYC core with gloo on loopback, rounded from the bench's calibration
         flops=46e9,
         fp32_slowdown=1.0,
-        bytes_per_second_in_memory=40e9,
+        bytes_per_second_in_memory=6e9,
         bytes_per_second_within_node=1.3e9,
         bytes_per_second_between_nodes=1e9,
         seconds_per_message=1e-3,

@@ -10,6 +10,7 @@ from megatron_dhp.planner.shapes import ModelShape
 
 FP32_BYTES = 4
 _BUDGET_UNIT = 64
+PIXEL_PARTS = 16  # in which a tower turns its frames' bytes into values
 _MOST_CHUNK_BYTES, LOGIT_COPIES, _MATRIX_TILE = 2**30, 2, 64
 # The shares of free memory that a budget may fill, in a dense model and in one with experts. The rest is for
 # fragmentation, for frames and experts that fall unevenly on the ranks and, where nothing was measured, for

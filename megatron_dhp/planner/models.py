@@ -78,6 +78,7 @@ def vision_shape(
         trainable=trainable,
         recompute=recompute,
         patches_per_token=encoder.patches_per_token,
+        tiled=bool(encoder.tile),
         deepstack_levels=encoder.deepstack_levels,
     )
 

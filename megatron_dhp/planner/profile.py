@@ -25,12 +25,8 @@ _QUALITY_KINDS = {"error": Amount, "worst_error": Amount, "noise": Amount, "slow
 
 # These follow from the layout or from the other dimensions, or belong to the data.
 _NO_IDENTITY = (
-    "full_logits",
-    "fused_layers", "fused_activation",
-    "spared_layers",
-    "patches_per_frame",
-    "patches_per_token",
-    "deepstack_levels",
+    *("full_logits", "fused_layers", "fused_activation", "spared_layers"),
+    *("patches_per_frame", "patches_per_token", "tiled", "deepstack_levels"),
 )
 _BY_STAGE = "_by_stage"
 

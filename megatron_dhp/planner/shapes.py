@@ -17,6 +17,7 @@ class VisionShape:
     trainable: Switch = True
     recompute: Switch = False
     patches_per_token: Count = 4
+    tiled: Switch = False  # it takes square tiles, and has a projector as wide as the language model
     deepstack_levels: Whole = 3  # further outputs, which are added after the first decoder layers
 
     def __post_init__(self) -> None:

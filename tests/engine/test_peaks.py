@@ -1,0 +1,66 @@
+"""The memory model against the counted peak bytes of real layers."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from megatron_dhp.planner import ModelShape
+from tests import ranks
+from tests.engine.peaks import Pack, survey_gpt, survey_job
+from tests.finetune.conftest import checkpoint, manifest  # noqa: F401
+from tests.finetune.jobs import PP2, flags_for, train
+
+MARGIN = 1.1  # the most by which a peak may exceed its estimate, as docs/costs.md states
+SHAPE = ModelShape(layers=3, hidden=64, ffn_hidden=192, heads=4, kv_heads=2, head_dim=16, vocab=256, bytes_per_value=4)
+HALF = replace(SHAPE, bytes_per_value=2)
+OWN = {"recompute_granularity": "full", "recompute_method": "block"}
+EXPERTS = {"num_moe_experts": 4, "moe_router_topk": 4, "moe_token_dispatcher_type": "alltoall"}
+GPT2 = {"qk_layernorm": False, "hidden_dropout": 0.1, "add_bias_linear": True}
+ENDS = [Pack(192), Pack(384, recompute=3)]
+GROUPS = [Pack(128, 3), Pack(128, 3, 1, 3), Pack(128, 4, 2), Pack(128, 4, 2, 3), Pack(64, 8, 1, 3, True)]
+CASES = {
+    "fp32": (SHAPE, {}, [Pack(8), *ENDS, Pack(256, recompute=1), Pack(256, recompute=2), *GROUPS]),
+    "deep": (replace(HALF, layers=12), {}, [Pack(128), Pack(128, recompute=12), Pack(128, 2, 2, 12)]),
+    "wide-attention": (replace(HALF, heads=8, kv_heads=8, ffn_hidden=64), {}, GROUPS),
+    "ungated-with-dropout": (replace(SHAPE, gated_mlp=False, kv_heads=4), GPT2, ENDS),
+    "experts": (replace(SHAPE, moe_top_k=4, ffn_hidden=32), EXPERTS, ENDS),
+    "large-vocabulary": (replace(HALF, vocab=4096), {}, [Pack(8), Pack(128)]),
+    "full-logits": (replace(SHAPE, vocab=4096, full_logits=True), {}, ENDS),
+    "megatrons-recompute": (replace(SHAPE, recompute=True), OWN | {"recompute_num_layers": 3}, [Pack(192, 2, 2)]),
+    "of-one-layer": (replace(SHAPE, recompute=True, spared_layers=2), OWN | {"recompute_num_layers": 1}, [Pack(192)]),
+}
+
+
+def check(ratios, least):
+    """Counted over allowed bytes. A pack of a few rows leaves most of the reserve unused."""
+    print(*(f"RES {key} {value:.2f}" for key, value in ratios.items()), sep="\n")
+    assert ratios and not {case: ratio for case, ratio in ratios.items() if ratio > MARGIN}
+    assert max(ratios.values()) > 0.75 and min(ratios.values()) > least, "the estimate is timid"
+
+
+def test_over_lengths_shapes_groups_and_recompute_counts():
+    check(ranks.run(survey_gpt, 1, CASES)[0], least=0.35)
+
+
+def test_under_tensor_parallelism():
+    cases = {
+        "sequence-parallel": (SHAPE, {"sequence_parallel": True}, ENDS),
+        "whole-rows": (replace(SHAPE, ffn_hidden=32, kv_heads=4), {}, ENDS),
+    }
+    check(ranks.run(survey_gpt, 2, cases, 2)[0], least=0.5)
+
+
+JOBS = {
+    "frozen-encoder": ("qwen3_vl", 1, ["--freeze-encoder"]),
+    "tiles": ("internvl", 1, ["--recompute-encoder"]),
+    "uneven-pipeline": ("qwen3_vl", 2, [*PP2, "--decoder-first-pipeline-num-layers", 3]),
+}
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_with_frames_in_a_full_pipeline(job, checkpoint, manifest, tmp_path):  # noqa: F811
+    family, count, extra = JOBS[job]
+    flags = flags_for(checkpoint(family), manifest, tmp_path / "log", "--global-batch-size", 1, *extra, steps=1)
+    packs = [(Pack(256), 0), (Pack(256), 1), (Pack(256, recompute=4), 1)]
+    check(train(count, flags, partial(survey_job, packs)).values[0], least=0.4)
