@@ -98,7 +98,7 @@ class VisionTower(nn.Module):
                 filled += len(part)
         if filled != len(values):
             raise DHPError(
-                f"{type(self).__name__}'s input does not grow with its frames' area: define its pixel_values"
+                f"{type(self).__name__}'s input does not follow its frames' area: define its pixel_values"
             )
         return values
 
