@@ -97,9 +97,7 @@ class VisionTower(nn.Module):
                 values[filled : filled + len(part)] = part
                 filled += len(part)
         if filled != len(values):
-            raise DHPError(
-                f"{type(self).__name__}'s input does not follow its frames' area: define its pixel_values"
-            )
+            raise DHPError(f"{type(self).__name__}'s input does not follow its frames' area: define its pixel_values")
         return values
 
     def vision_modules(self) -> "PreTrainedModel":

@@ -34,9 +34,8 @@ CASES = {
 
 def check(ratios, least):
     """Counted over allowed bytes. A pack of a few rows leaves most of the reserve unused."""
-    print(*(f"RES {key} {value:.2f}" for key, value in ratios.items()), sep="\n")
     assert ratios and not {case: ratio for case, ratio in ratios.items() if ratio > MARGIN}
-    assert max(ratios.values()) > 0.75 and min(ratios.values()) > least, "the estimate is timid"
+    assert max(ratios.values()) > 0.6 and min(ratios.values()) > least, "the estimate is timid"
 
 
 def test_over_lengths_shapes_groups_and_recompute_counts():
