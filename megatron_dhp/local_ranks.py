@@ -68,6 +68,15 @@ def scratch_folder(command: str) -> Iterator[Path]:
             shutil.rmtree(folder, ignore_errors=True)
 
 
+@contextlib.contextmanager
+def reserved_port() -> Iterator[int]:
+    """A port on which a job's store can listen, and which no other connection is given while the job starts."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
 def train_locally(
     flags: Sequence[str],
     ranks: int,
@@ -77,18 +86,23 @@ def train_locally(
 ) -> None:
     """Runs the training entry point under torchrun, on loopback. Its output goes to `log`, and some to the console."""
     require_megatron()
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    torchrun = ["--nproc-per-node", str(ranks), "--master-addr", "127.0.0.1", "--master-port", str(port)]
+    torchrun = ["--nproc-per-node", str(ranks), "--master-addr", "127.0.0.1"]
     defaults = {"OMP_NUM_THREADS": "1", "CUDA_DEVICE_MAX_CONNECTIONS": "1", "PYTHONUNBUFFERED": "1"}
     if sys.platform == "linux":
         defaults["GLOO_SOCKET_IFNAME"] = "lo"
-    command = [sys.executable, "-m", "torch.distributed.run", *torchrun, "-m", "--", entry_point, *flags]
+    command = [sys.executable, "-m", "torch.distributed.run", *torchrun]
     environment = {**defaults, **os.environ, "PYTHONIOENCODING": "utf-8:backslashreplace"}
     with write_output(log, RANKS_LOG) as file:
         file.write(_HEADING)
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as job:
+    with (
+        reserved_port() as port,
+        subprocess.Popen(
+            [*command, "--master-port", str(port), "-m", "--", entry_point, *flags],
+            env=environment,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        ) as job,
+    ):
         previous = signal.signal(signal.SIGTERM, lambda *_: job.terminate())  # torchrun then ends its ranks
         try:
             for line in _logged(job.stdout or (), log):

@@ -5,12 +5,11 @@ import multiprocessing
 import os
 import pickle
 import re
-import socket
 import sys
 import tempfile
 import time
 import traceback
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache
 from multiprocessing.connection import wait
@@ -35,6 +34,7 @@ class Outcome:
 
 
 QUICK = "MEGATRON_DHP_QUICK_TESTS"  # the variable that `pytest --quick` sets
+_BYTES_FOR_TWO_JOBS = 20e9
 _TRAINING_FLAGS = re.compile(r"--(lr|dhp-cpu)\b")
 
 
@@ -51,16 +51,18 @@ def one_job_at_a_time():
 
 @contextmanager
 def _turn():
-    """Small machines cannot hold two jobs of several ranks, so parallel test sessions take turns."""
-    with open(Path(tempfile.gettempdir(), "megatron-dhp-ranks.lock"), "a") as lock:
+    """Small machines cannot hold two jobs of several ranks, so these take turns. Elsewhere two may run."""
+    second = os.environ.get("PYTEST_XDIST_WORKER") == "gw1" and _memory_bytes() >= _BYTES_FOR_TWO_JOBS
+    with open(Path(tempfile.gettempdir(), f"megatron-dhp-ranks{'-2' * second}.lock"), "a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+def _memory_bytes():
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):  # a container may be given less
+        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return memory
 
 
 def _rank_main(function, args, environment, stem):
@@ -88,11 +90,13 @@ def _wait_for_imports():
 
 def launch(function, ranks, *args, timeout=180, grace=10):
     """Every rank's `Outcome`, under torchrun's environment variables. Ranks get `grace` seconds after a failure."""
+    from megatron_dhp.local_ranks import reserved_port  # it imports torch, which must follow the variables above
+
     if _TRAINING_FLAGS.search(" ".join(map(str, args))):
         skip_training_if_quick()
     _wait_for_imports()
-    with _turn() if ranks > 1 else nullcontext(), tempfile.TemporaryDirectory() as folder:
-        shared = dict(MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port(), WORLD_SIZE=ranks, LOCAL_WORLD_SIZE=ranks)
+    with _turn() if ranks > 1 else nullcontext(), tempfile.TemporaryDirectory() as folder, reserved_port() as port:
+        shared = dict(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, WORLD_SIZE=ranks, LOCAL_WORLD_SIZE=ranks)
         stems = [f"{folder}/{rank}" for rank in range(ranks)]
         processes = []
         for rank, stem in enumerate(stems):

@@ -51,9 +51,15 @@ class Patches:
                 f"this {self.host} lacks what DHP hooks: {'; '.join(missing)}. "
                 "Install one of the versions that docs/status.md lists."
             )
+        # Not `vars`, which would run a lazily loaded module.
+        modules = [
+            (module, object.__getattribute__(module, "__dict__"))
+            for module in list(sys.modules.values())
+            if issubclass(type(module), ModuleType)
+        ]
         for hook, place in found:
             if place is not None and not is_hooked(getattr(*place), hook):
-                self._wrap(hook, *place)
+                self._wrap(hook, *place, modules)
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         self._replaced.append((owner, name, vars(owner).get(name, _ABSENT), value))
@@ -70,7 +76,7 @@ class Patches:
             else:
                 setattr(owner, name, before)
 
-    def _wrap(self, hook: Hook, owner: Any, name: str) -> None:
+    def _wrap(self, hook: Hook, owner: Any, name: str, modules: Sequence[tuple[ModuleType, dict[str, Any]]]) -> None:
         original = getattr(owner, name)
 
         @functools.wraps(original)
@@ -78,14 +84,7 @@ class Patches:
             return hook.wrapper(original, *args, **kwargs)
 
         replacement.dhp_hook = hook  # type: ignore[attr-defined]
-        importers = [
-            module
-            for module in list(sys.modules.values())
-            # Not `vars`, which would run a lazily loaded module.
-            if issubclass(type(module), ModuleType)
-            and module is not owner
-            and object.__getattribute__(module, "__dict__").get(name) is original
-        ]
+        importers = [module for module, names in modules if names.get(name) is original and module is not owner]
         for holder in [owner, *importers]:
             self.set(holder, name, replacement)
 

@@ -12,13 +12,14 @@ import torch.distributed as dist
 
 from megatron_dhp.cli import main
 from megatron_dhp.runtime import transport
-from megatron_dhp.tools.verify import checks, speed
+from megatron_dhp.tools.verify import checks, parity, speed
 from tests.ranks import launch
 
 SMALL = ["verify", "--device", "cpu", "--heads", "2", "--kv-heads", "2", "--tokens", "100", "--message-mb", "0.01"]
 
 
 def rank_main(prepare, flags):
+    parity.SAMPLE_LENGTHS = (7, 1, 64, 2, 129)  # the long ones are for the tiles of accelerators' kernels
     if prepare:
         prepare()
     return main([*SMALL, *flags])

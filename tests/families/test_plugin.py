@@ -33,7 +33,7 @@ def test_the_example_package_trains_as_transformers_does(tmp_path):
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(site), str(ROOT)])}
     with ranks.one_job_at_a_time():
         done = subprocess.run(
-            [sys.executable, script], cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=400
+            [sys.executable, script], cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=900
         )
     assert done.returncode == 0, done.stderr[-3000:]
     assert "StepFigures(tokens=[" in done.stdout

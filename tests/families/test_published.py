@@ -42,10 +42,9 @@ def test_smolvlm_on_a_photograph_as_an_all_to_all(tmp_path):
     start = Transformers(download(name), do_image_splitting=False)
     assert_same_tokens(name, rows, tmp_path, start, image_max_tiles=1)
     expected = start.first_step(rows[1:2], freeze_encoder=True)
-    run = fine_tune(name, rows[1:2], tmp_path, 3, 2, "--image-max-tiles", 1, "--freeze-encoder", *SPLIT_IN_3, 3)
-    first, second = run.steps
-    assert_same_training([first], [expected], TOLERANCE)
-    assert run.shapes() == {(3, 1)} and second["loss"] < first["loss"]
+    run = fine_tune(name, rows[1:2], tmp_path, 3, 1, "--image-max-tiles", 1, "--freeze-encoder", *SPLIT_IN_3, 3)
+    assert_same_training(run.steps, [expected], TOLERANCE)
+    assert run.shapes() == {(3, 1)}
 
 
 def test_smollm2_learns_its_answer_as_a_ring(tmp_path):

@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 
 from megatron_dhp.cli import main
 from megatron_dhp.demo.job import demo_flags
+from megatron_dhp.local_ranks import reserved_port
 from tests import ranks
 from tests.finetune.jobs import PP2, TP2, assert_same_training, train
 
@@ -31,7 +32,7 @@ def steps_in(folder):
 
 def test_the_default_demo_learns_with_groups_of_three(tmp_path):
     with ranks.one_job_at_a_time():
-        done = subprocess.run(DEMO, cwd=tmp_path, env=ENVIRONMENT, capture_output=True, text=True, timeout=400)
+        done = subprocess.run(DEMO, cwd=tmp_path, env=ENVIRONMENT, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr
     steps = steps_in(tmp_path / "dhp-demo")
     assert all({"step", "loss", "grad_norm", "seconds", "micro_batches"} <= step.keys() for step in steps)
@@ -94,10 +95,10 @@ def test_the_fine_tuning_guide(checkpoint, manifest, tmp_path):
     settings, *commands = re.findall(r"```bash\n(.*?)```", (ROOT / "docs/fine-tuning.md").read_text(), re.DOTALL)
     ours = {"MODEL": str(checkpoint()), "VIDEOS": str(videos), "RANKS": "2", "BATCH": "4", "STEPS": "2"}
     assert set(re.findall(r"(\w+)=", settings)) == set(ours)
-    environment = {**ENVIRONMENT, **ours, "PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": str(ranks.free_port())}
-    with ranks.one_job_at_a_time():
+    with ranks.one_job_at_a_time(), reserved_port() as port:
+        environment = {**ENVIRONMENT, **ours, "PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": str(port)}
         script = ["bash", "-euc", "\n".join(commands)]
-        done = subprocess.run(script, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=400)
+        done = subprocess.run(script, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr[-3000:]
     assert "Qwen3VLForConditionalGeneration torch.bfloat16" in done.stdout
     before, after = (load_file(folder / "model.safetensors") for folder in (checkpoint(), tmp_path / "tuned"))

@@ -3,9 +3,8 @@
 Each CORE is a folder with another megatron-core. Prints, for the installed one and each of those, what every job got.
 """
 
-import argparse
 import contextlib
-import functools
+import gc
 import importlib
 import inspect
 import json
@@ -20,6 +19,15 @@ from types import SimpleNamespace
 import torch
 
 import megatron_dhp
+
+ALIKE_ON_EVERY_CORE = (  # and slow to import
+    "pytest",
+    "torch._dynamo",
+    "torch._inductor.compile_fx",
+    "transformers.models.internvl.modeling_internvl",
+    "transformers.models.qwen3_vl.modeling_qwen3_vl",
+    "megatron_dhp.data.corpus_steps",
+)
 
 
 class Accepted(BaseException):
@@ -72,18 +80,16 @@ def start(job):
 
 def start_all(core, jobs):
     sys.path[:0] = [core] if core else []
-    for module in ("megatron.training.training", "megatron_dhp.finetune.training"):
+    for module in ("tests.preload", "megatron.training.training"):
         importlib.import_module(module)
-    # What is slow and alike for all jobs is done before they fork. Megatron's parser reads its help from its source.
-    inspect.getsource = functools.cache(inspect.getsource)
-    sys.modules["megatron.training.arguments"].add_megatron_arguments(argparse.ArgumentParser())
     megatron_dhp.install()
     version = sys.modules["megatron.core.package_info"].__shortversion__
     return {version: {name: in_a_fork(start, job) for name, job in jobs.items()}}
 
 
 def main(file, *cores):
-    for module in ("torch._dynamo", "transformers.models.qwen3_vl.modeling_qwen3_vl"):  # slow, and alike for all
+    gc.disable()
+    for module in ALIKE_ON_EVERY_CORE:
         importlib.import_module(module)
     jobs, results = json.loads(Path(file).read_text()), {}
     with contextlib.redirect_stdout(sys.stderr):

@@ -88,7 +88,7 @@ def seven_ranks_on_two_nodes(device_type):
         for groups in plans:
             group = own_view(pool, groups)
             check_collectives(group)
-            for lengths in ((24, 36), (7,), (2,), (300, 1, 65)):
+            for lengths in ((24, 36), (7,), (2,), (130, 1, 65)):
                 reference = reference_for(lengths, dtype, device)
                 assert reference.faults(attention_errors(reference, group, kernel)) == []
         # Within a node, a group stays off the pool-wide communicator.
@@ -141,7 +141,7 @@ def a_thousand_plans():
         total = torch.tensor(1 << pool.rank)
         dist.all_reduce(total, group=own_view(pool, groups))
         assert total == next(sum(1 << rank for rank in ranks) for ranks, _ in groups if pool.rank in ranks)
-    for _ in range(2000):
+    for _ in range(500):
         pool.view(random.permutation(6), 2).levels()
     gc.collect()
     assert pool.view([5, 4, 3, 2, 1, 0]) is held

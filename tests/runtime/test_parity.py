@@ -8,6 +8,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from megatron_dhp import DHPError
 from megatron_dhp.runtime.attention import AttentionPack, packed_attention
 from megatron_dhp.runtime.kernels import select_kernel
+from megatron_dhp.runtime.kernels.ascend import _calls
+from megatron_dhp.runtime.kernels.base import Block
 from megatron_dhp.runtime.kernels.select import FASTEST_FIRST
 from megatron_dhp.runtime.kernels.trial import trial_faults
 from megatron_dhp.runtime.layout import PackLayout
@@ -94,8 +96,14 @@ def test_adapter_passes_its_trial(monkeypatch, adapter):
 
 
 def test_ascend_takes_more_samples_than_one_call_does(monkeypatch):
+    monkeypatch.setattr("megatron_dhp.runtime.kernels.ascend._MOST_SEGMENTS", 10)
     kernel = doubled_kernel(monkeypatch, "npu", torch.float32, 16)
-    assert_parity(kernel, [3, 2, 5] * 350, 1, 2, heads=2, kv_heads=1)
+    assert_parity(kernel, [3, 2, 5] * 7, 1, 2, heads=2, kv_heads=1)
+
+
+def test_ascends_calls_stay_within_its_documented_count_of_samples():
+    lengths = np.full(2050, 2)
+    assert [len(call.q_ends) for call in _calls(Block(lengths, lengths, causal=True, device=CPU))] == [1000, 1000, 50]
 
 
 def test_ascend_splits_calls_by_rows_too(monkeypatch):

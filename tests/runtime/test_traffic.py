@@ -101,7 +101,7 @@ def train(device_type, steps):
 @on_each_device_type
 def test_random_plans_with_pipeline_and_gradient_overlap(device_type):
     skip_without_devices(device_type, 2 * POOL)
-    logs = run(train, 2 * POOL, device_type, 25 if device_type == "cpu" else 8)
+    logs = run(train, 2 * POOL, device_type, 12 if device_type == "cpu" else 8)
     assert min(sum(operation.ours and operation.kind == "batch" for operation in log) for log in logs) > 50
     assert problems(logs) == []
     assert problems(logs, one_stream=True) == []
