@@ -138,6 +138,7 @@ class DotProductAttention:
 def with_transformer_engine():
     module = sys.modules["transformer_engine.pytorch"] = ModuleType("transformer_engine.pytorch")
     module.DotProductAttention = DotProductAttention
+    checks._PEER_SAMPLE_TOKENS = 128
     checks.Checks._has_transformer_engine = lambda self: True
     torch.cuda.Stream = object
 

@@ -49,6 +49,8 @@ def reference_for(lengths, dtype, device, heads=8, kv_heads=4, head_dim=16):
 def assert_parity(kernel, lengths, a2a, ring, one_exchange=False, **heads):
     """Run a whole group on the kernel's device, with NaN in the padding, and compare with unsplit attention."""
     workload = kernel.workload
+    if workload.device == CPU and a2a == 1 and max(lengths) >= 260:  # the reference is slow there
+        heads = heads or {"heads": 4, "kv_heads": 2}
     reference = reference_for(tuple(lengths), workload.dtype, workload.device, head_dim=workload.head_dim, **heads)
 
     def member(pool):
