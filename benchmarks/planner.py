@@ -1,6 +1,6 @@
-"""The default solver beside tuned peers, on your own lengths: mean and range over seeds.
+"""DHP beside its rivals, each at its best, on your own lengths: mean and range over seeds.
 
-    python benchmarks/planner.py lengths.csv --world-size 64 --max-tokens-per-rank 8192 --global-batch-size 512
+    python benchmarks/planner.py lengths.csv --world-size 64 --global-batch-size 512
     python benchmarks/planner.py lengths.csv --world-size 64 --max-tokens-per-rank 8k --global-batch-size 5120 --growth
 
 It takes the flags of `megatron-dhp simulate`. Step times are simulated; solve times are measured, in CPU time.
@@ -9,30 +9,38 @@ It takes the flags of `megatron-dhp simulate`. Step times are simulated; solve t
 import argparse
 import sys
 import time
-from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 
 from megatron_dhp.errors import DHPError
 from megatron_dhp.planner import SOLVERS, Problem, SizeTable, bound_seconds, solve, step_seconds
-from megatron_dhp.tools import peers
+from megatron_dhp.tools.simulate.comparison import CAPTIONS, Comparison, compare
+from megatron_dhp.tools.simulate.flags import describe_setting
 from megatron_dhp.tools.simulate.scenario import add_scenario_arguments, count, load_scenario
 
 _GROWTH = 10
 
 
-def compare(problem: Problem, steps: list[SizeTable]) -> dict[str, peers.Contender | None]:
-    """Each peer is tuned on these very steps, and a static layout need hold no other samples."""
-    return {
-        "default": peers.run_default(problem, steps),
-        "static": peers.run_static(problem, steps),
-        "paper": peers.run_paper(problem, steps),
-        "Megatron static, ring": peers.run_megatron_static(problem, steps, ring_only=True),
-        "Megatron static, a2a+p2p": peers.run_megatron_static(problem, steps),
-        "Megatron dynamic CP": peers.run_megatron_dynamic(problem, steps),
-        "Megatron dynamic CP, untuned": peers.run_megatron_dynamic(problem, steps, tune=False),
-    }
+def print_comparisons(comparisons: list[Comparison]) -> None:
+    """One comparison for each seed."""
+
+    def spread(values: list[float]) -> str:
+        return f"{np.mean(values):.3f} ({min(values):.3f} to {max(values):.3f})"
+
+    print("\n| Planner | Simulated step time over DHP's, mean (range) | Measured ms a plan | Setting at seed 0 |")
+    print("| --- | --- | --- | --- |")
+    for name, first in comparisons[0].rows().items():
+        pairs = [(each.rows()[name], each.dhp) for each in comparisons if name in each.rows()]
+        ratios = [result.step_seconds / dhp.step_seconds for result, dhp in pairs]
+        milliseconds = np.mean([result.solve_ms for result, _ in pairs])
+        print(f"| {CAPTIONS[name]} | {spread(ratios)} | {milliseconds:.1f} | {describe_setting(first)} |")
+    if gains := [each.gain for each in comparisons if each.gain]:
+        print(
+            f"\nOver Megatron's best: {spread([gain.speed_up for gain in gains])}; from balance "
+            f"{spread([gain.balance for gain in gains])}, from saved work {spread([gain.saved_work for gain in gains])}"
+        )
+    print(*dict.fromkeys(note for each in comparisons for note in each.notes), sep="\n")
 
 
 def cpu_seconds(problem: Problem, sizes: SizeTable, solver: str) -> tuple[float, float]:
@@ -70,23 +78,12 @@ def main(argv: Sequence[str]) -> int:
         return 2
     print(scenario.sizes.describe(), *scenario.notes, sep="\n", flush=True)
     if arguments.growth:
-        print_growth(scenario.problem, scenario.draw_steps(_GROWTH, 0), arguments.growth)
-        return 0
-
-    ratios, solve_ms = defaultdict(list), defaultdict(list)
-    for seed in range(arguments.seeds):
-        steps = scenario.draw_steps(arguments.steps, seed)
-        bound = np.mean([bound_seconds(scenario.problem, sizes) for sizes in steps])
-        for name, result in compare(scenario.problem, steps).items():
-            ratios[name].append(result.step_seconds / bound if result else np.nan)
-            solve_ms[name].append(result.solve_ms if result else np.nan)
-    print("\n| Planner | Simulated step time over the bound, mean (range) | Measured ms a plan |\n| --- | --- | --- |")
-    for name, values in ratios.items():
-        if np.isnan(values).any():
-            print(f"| {name} | not importable, or no setting fits | |")
-        else:
-            spread = f"{np.mean(values):.3f} ({min(values):.3f} to {max(values):.3f})"
-            print(f"| {name} | {spread} | {np.mean(solve_ms[name]):.1f} |")
+        steps = scenario.draw_steps(_GROWTH, 0)
+        fitting = [job.problem for job in scenario.sides.dhp if job.problem.holds(scenario.sizes).all()]
+        print_growth(fitting[0], steps, arguments.growth)
+    else:
+        draws = (scenario.draw_steps(arguments.steps, seed) for seed in range(arguments.seeds))
+        print_comparisons([compare(scenario, steps) for steps in draws])
     return 0
 
 

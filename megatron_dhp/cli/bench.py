@@ -25,8 +25,9 @@ def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="megatron-dhp bench",
         usage="%(prog)s [--json] [--ranks N] [--batches N] [--rounds N] [--output DIR] [-- TRAINING FLAGS]",
-        description="Train a generated Qwen3-VL on the same long-tailed batches of clips on one rank, and under the "
-        "static, paper and default solvers, and print tokens a second. Flags after -- go to pretrain_vlm.py, and "
+        description="Train a generated Qwen3-VL on the same long-tailed batches of clips on one rank, under the "
+        "static, paper and default solvers, and in Megatron's own layers with full logits and uniform recompute, and "
+        "print tokens a second. Flags after -- go to pretrain_vlm.py, and "
         "win: --hf-model and --data-path bring your own model and data.",
     )
     parser.add_argument("--json", action="store_true", help="print the figures as JSON, and nothing else, on stdout")

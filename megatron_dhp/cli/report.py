@@ -6,13 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
+from megatron_dhp.errors import DHPError
 from megatron_dhp.outputs import is_stream
 from megatron_dhp.pictures import NEEDS_MATPLOTLIB, can_draw
-from megatron_dhp.planner import SizeTable, step_seconds
-from megatron_dhp.planner.timing import idle_share
-from megatron_dhp.tools.peers import run_static
+from megatron_dhp.planner import Plan, Problem, SizeTable, step_seconds
+from megatron_dhp.planner.timing import idle_share, recomputed_share
+from megatron_dhp.tools.jobs import Job
+from megatron_dhp.tools.peers import largest_samples, run_static
 from megatron_dhp.tools.report import LoggedRun, find_log, read_run
-from megatron_dhp.tools.step_picture import STEP_PICTURE, draw_step
+from megatron_dhp.tools.step_picture import STEP_PICTURE, Panel, draw_step
 
 
 def main(argv: Sequence[str]) -> int:
@@ -34,7 +36,9 @@ def main(argv: Sequence[str]) -> int:
     problem, sizes, number = run.problem, run.sizes[run.shown], run.steps[run.shown]
     lengths = SizeTable.joined(run.sizes)
     # A resumed run may have had other ranks or another budget, so only what fits now constrains the static layout.
-    static = run_static(problem, [sizes], lengths[problem.holds(lengths)])
+    job = Job(problem)
+    if (static := run_static([job], [sizes], largest_samples(lengths[problem.holds(lengths)]))) is None:
+        raise DHPError(f"{run.path}: no static layout holds step {number}; choose another with --step")
     seconds = step_seconds(problem, sizes, run.plan)
     print(f"{run.path}: steps {run.steps[0]} to {run.steps[-1]}, {problem.ranks} ranks, solver {run.solver}")
     print(*_summary(run, lengths), sep="\n")
@@ -43,15 +47,32 @@ def main(argv: Sequence[str]) -> int:
         f"static layout ({static.layout()}) {static.step_seconds:.3g} s and "
         f"{static.idle_share:.1%} idle"
     )
+    print(_savings(number, problem, sizes, run.plan))
     if not picture:
         print(f"no picture: {NEEDS_MATPLOTLIB}")
         return 0
-    plans = {f"Best static layout: {static.layout()}": static.plans[0], "This run's plan": run.plan}
+    panels = [
+        Panel(f"Best static layout: {static.layout()}", job, static.plans[0]),
+        Panel("This run's plan", job, run.plan),
+    ]
     title = f"Step {number} of {run.path}, measured at {run.times['schedule_seconds'][run.shown]:.3g} s"
     history = list(zip(run.steps, run.times["schedule_seconds"], run.times["predicted_seconds"], strict=True))
-    draw_step(picture, title, problem, sizes, plans, lengths, history)
+    draw_step(picture, title, sizes, panels, lengths, history)
     print(f"picture: {picture}")
     return 0
+
+
+def _savings(number: int, problem: Problem, sizes: SizeTable, plan: Plan) -> str:
+    groups = plan.groups()
+    counts = [group.recompute for group in groups if group.recompute]
+    recompute = (
+        f"{len(counts)} recompute up to {max(counts)} of {problem.layers} layers, so "
+        f"{recomputed_share(problem, sizes, plan):.1%} of the layers' forward work runs twice"
+        if counts
+        else "none recomputes by plan"
+    )
+    exchanges = sum(group.one_exchange for group in groups)
+    return f"step {number}, of {len(groups)} group(s): {recompute}; {exchanges} run their ring as one exchange"
 
 
 def _summary(run: LoggedRun, lengths: SizeTable) -> Iterator[str]:

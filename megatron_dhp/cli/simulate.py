@@ -3,29 +3,22 @@
 import argparse
 import json
 import shlex
+import textwrap
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from megatron_dhp.pictures import NEEDS_MATPLOTLIB, can_draw
-from megatron_dhp.planner import SizeTable, bound_seconds, step_seconds
-from megatron_dhp.planner.builder import BudgetOrigin
-from megatron_dhp.tools import peers
-from megatron_dhp.tools.peers import Contender
+from megatron_dhp.planner import SizeTable, bound_seconds
+from megatron_dhp.tools.simulate.comparison import CAPTIONS, Comparison, compare
+from megatron_dhp.tools.simulate.flags import describe_setting, dhp_flags, megatron_flags
 from megatron_dhp.tools.simulate.scenario import Scenario, add_scenario_arguments, count, load_scenario
-from megatron_dhp.tools.step_picture import STEP_PICTURE, draw_step
+from megatron_dhp.tools.step_picture import STEP_PICTURE, Panel, draw_step
+from megatron_dhp.tools.tuning import Contender
 
 FORMAT_VERSION = 1
 _USUAL_PICTURE = "dhp-simulation.png"
-_WORTHWHILE = 1.01  # a smaller predicted gain is within the cost model's error
-_CAPTIONS = {
-    "default": "DHP",
-    "static": "best static layout",
-    "paper": "the paper's method",
-    "megatron_static": "Megatron static",
-    "megatron_ring": "Megatron static, ring",
-    "megatron_dynamic": "Megatron dynamic CP",
-}
+_CAPTION_WIDTH = 44
 
 
 def main(argv: Sequence[str]) -> int:
@@ -34,37 +27,21 @@ def main(argv: Sequence[str]) -> int:
     if picture:
         STEP_PICTURE.check(picture, arguments.data)
     scenario = load_scenario(arguments)
-    problem, steps = scenario.problem, scenario.draw_steps(arguments.steps, arguments.seed % 2**64)
+    steps = scenario.draw_steps(arguments.steps, arguments.seed % 2**64)
     if not arguments.json:
         print(*_describe(scenario, arguments), sep="\n", flush=True)
 
-    results = {
-        "default": peers.run_default(problem, steps),
-        "static": peers.run_static(problem, steps, scenario.sizes),
-        "paper": peers.run_paper(problem, steps),
-    }
-    notes = []
-    if not arguments.skip_megatron and peers.megatron_schedulers() is None:
-        notes.append("Megatron's schedulers are left out: megatron-core is missing, or has no dynamic CP")
-    elif not arguments.skip_megatron:
-        for name, result in (
-            ("megatron_static", peers.run_megatron_static(problem, steps, scenario.sizes)),
-            ("megatron_ring", peers.run_megatron_static(problem, steps, scenario.sizes, ring_only=True)),
-            ("megatron_dynamic", peers.run_megatron_dynamic(problem, steps)),
-        ):
-            if result is None:
-                notes.append(f"{_CAPTIONS[name]} is left out: none of its settings holds these steps on this pool")
-            else:
-                results[name] = result
-    bound = float(np.mean([bound_seconds(problem, sizes) for sizes in steps]))
+    comparison = compare(scenario, steps, with_schedulers=not arguments.skip_megatron)
+    bound = float(np.mean([bound_seconds(comparison.dhp.job.problem, sizes) for sizes in steps]))
     tokens = float(np.mean([sizes.total().tokens for sizes in steps]))
     if not arguments.json:
-        print("", *_table(results, tokens), f"No plan can take less than {bound:.4g} s.", *notes, "", sep="\n")
-        print(*_advice(scenario, results), sep="\n", flush=True)
+        print("", *_table(comparison, tokens), sep="\n")
+        print(f"No plan for DHP's setup can take less than {bound:.4g} s.", *comparison.notes, "", sep="\n")
+        print(*_advice(scenario, comparison, arguments.profile), sep="\n", flush=True)
     if picture:
-        _draw(picture, scenario, steps, results)
+        _draw(picture, scenario, steps, comparison)
     if arguments.json:
-        print(json.dumps(_document(scenario, results, bound, tokens, notes)))
+        print(json.dumps(_document(scenario, comparison, arguments.profile, bound, tokens)))
     else:
         print(f"\npicture: {picture}" if picture else f"\nno picture: {NEEDS_MATPLOTLIB}")
     return 0
@@ -84,98 +61,112 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _setup(scenario: Scenario) -> str:
-    cluster, tp = scenario.cluster, scenario.model.shape.tensor_parallel
-    cuts = "".join(f", {name} {size}" for name, size in (("TP", tp), ("PP", cluster.pipeline_stages)) if size > 1)
-    return f"{scenario.model.name} on {cluster.devices} x {cluster.device}{cuts}, {scenario.batch_size} samples a step"
+def _title(scenario: Scenario) -> str:
+    cluster = scenario.cluster
+    stages = f", PP {cluster.pipeline_stages}" if cluster.pipeline_stages > 1 else ""
+    return (
+        f"{scenario.model.name} on {cluster.devices} x {cluster.device}{stages}, {scenario.batch_size} samples a step"
+    )
 
 
 def _describe(scenario: Scenario, arguments: argparse.Namespace) -> Iterator[str]:
-    problem, budget = scenario.problem, scenario.budget
-    yield scenario.sizes.describe()
+    total = scenario.sizes.total()
+    yield f"{scenario.sizes.describe()}; {total.supervised_tokens / total.tokens:.1%} supervised"
     yield from (f"  {note}" for note in scenario.notes)
-    yield _setup(scenario)
-    yield f"  a pool of {problem.ranks} ranks at {budget.tokens:,} tokens a rank, {budget.origin.value}"
+    yield _title(scenario)
     costs = f"measured, from {arguments.profile}" if arguments.profile else "from the model's size and assumed rates"
     yield f"  {arguments.steps} simulated steps, forward and backward; costs are {costs}"
+    yield f"  the token budget of a rank is {scenario.sides.budget_origin.value}"
 
 
-def _table(results: dict[str, Contender], tokens: float) -> Iterator[str]:
-    yield f"{'':21} {'step, s':>9} {'tokens/s':>11} {'idle':>7} {'overhead':>9} {'DHP speed-up':>13}"
-    for name, result in results.items():
-        gain = "" if name == "default" else f"{result.step_seconds / results['default'].step_seconds:.2f}x"
+def _table(comparison: Comparison, tokens: float) -> Iterator[str]:
+    yield f"{'':21} {'step, s':>8} {'tokens/s':>10} {'idle':>6} {'overhead':>8} {'extra':>6} {'DHP speed-up':>12}"
+    for name, result in comparison.rows().items():
+        gain = "" if name == "default" else f"{result.step_seconds / comparison.dhp.step_seconds:.2f}x"
         yield (
-            f"{_CAPTIONS[name]:21} {result.step_seconds:>#9.4g} {tokens / result.step_seconds:>11,.0f} "
-            f"{result.idle_share:>7.1%} {result.overhead_share:>9.1%} {gain:>13}  {result.layout()}"
-        ).rstrip()
+            f"{CAPTIONS[name]:21} {result.step_seconds:>#8.4g} {tokens / result.step_seconds:>10,.0f} "
+            f"{result.idle_share:>6.1%} {result.overhead_share:>8.1%} {result.extra_share:>6.1%} {gain:>12}  "
+            + describe_setting(result)
+        )
 
 
-def _static_suffices(results: dict[str, Contender]) -> bool:
-    return results["static"].step_seconds < _WORTHWHILE * results["default"].step_seconds
-
-
-def _flags(scenario: Scenario, results: dict[str, Contender]) -> list[str]:
-    """The flags with which training poses this problem. There are none for a model that it refuses."""
-    if not scenario.hosts:
-        return []
-    flags = ["--dhp"]
-    if scenario.budget.origin is not BudgetOrigin.MEASURED:
-        flags += ["--dhp-max-tokens-per-rank", str(scenario.budget.tokens)]
-    if scenario.training_profile:
-        flags += ["--dhp-profile", scenario.training_profile]
-    if _static_suffices(results):
-        layout = results["static"].setting
-        flags += ["--dhp-solver", "static", "--dhp-static-degree", str(layout["degree"])]
-        if layout["degree"] != 1:
-            flags += ["--dhp-a2a-size", str(layout["a2a"])]
-    return flags
-
-
-def _advice(scenario: Scenario, results: dict[str, Contender]) -> Iterator[str]:
+def _advice(scenario: Scenario, comparison: Comparison, profile: str | None) -> Iterator[str]:
+    if gain := comparison.gain:
+        yield (
+            f"Best against best, DHP is {gain.speed_up:.2f}x as fast as {CAPTIONS[gain.over]}: "
+            f"{gain.balance:.2f}x from balance, times {gain.saved_work:.2f}x from saved work."
+        )
+        encoder = ", with the encoder recomputed" if gain.peer.job.setup.recomputes_encoder else ""
+        yield f"Megatron's best setting{encoder}:"
+        yield "  " + shlex.join(megatron_flags(gain.peer, scenario.sizes))
     if not scenario.hosts:
         yield f"This model was priced as a plain transformer, and no host trains it with DHP: {scenario.refusal}"
         return
-    if _static_suffices(results):
+    advised = comparison.advised()
+    if advised is not comparison.dhp:
         yield "One static layout, packed by time, comes within 1% of DHP here."
+    if scenario.cluster.pipeline_stages > 1:
+        yield f"Give the pipeline's stages {', '.join(map(str, advised.job.problem.stage_layers))} layers."
     yield f"Launch {' or '.join(scenario.hosts)} with:"
-    yield "  " + shlex.join(_flags(scenario, results))
+    yield "  " + shlex.join(dhp_flags(advised, scenario.sides, profile))
 
 
-def _document(
-    scenario: Scenario, results: dict[str, Contender], bound: float, tokens: float, notes: list[str]
-) -> dict[str, object]:
+def _figures(result: Contender, dhp: Contender, tokens: float) -> dict[str, object]:
+    problem, setup = result.job.problem, result.job.setup
     return {
-        "version": FORMAT_VERSION,
-        "problem": scenario.problem.to_json(),
-        "bound_seconds": bound,
-        "results": {
-            name: {
-                "step_seconds": result.step_seconds,
-                "tokens_per_second": tokens / result.step_seconds,
-                "idle_share": result.idle_share,
-                "overhead_share": result.overhead_share,
-                "dhp_speed_up": result.step_seconds / results["default"].step_seconds,
-                "setting": result.setting,
-            }
-            for name, result in results.items()
+        "step_seconds": result.step_seconds,
+        "tokens_per_second": tokens / result.step_seconds,
+        "idle_share": result.idle_share,
+        "overhead_share": result.overhead_share,
+        "extra_share": result.extra_share,
+        "dhp_speed_up": result.step_seconds / dhp.step_seconds,
+        "setting": result.setting,
+        "setup": {
+            "tensor_parallel": setup.tensor_parallel,
+            "recomputed_layers": setup.recomputed_layers,
+            "recomputes_encoder": setup.recomputes_encoder,
+            "plans_recompute": problem.most_recompute > 0,
+            "full_logits": setup.full_logits,
+            "stage_layers": problem.stage_layers,
+            "max_tokens_per_rank": problem.max_tokens_per_rank,
         },
-        "hosts": scenario.hosts,
-        "flags": _flags(scenario, results),
-        "notes": [*scenario.notes, *notes, *filter(None, [scenario.refusal])],
     }
 
 
-def _draw(path: str, scenario: Scenario, steps: list[SizeTable], results: dict[str, Contender]) -> None:
-    """Draws the step whose gain over the static layout is the median one."""
-    problem = scenario.problem
-    shown = {name: results[name] for name in ("megatron_static", "static", "default") if name in results}
-    gains = [
-        step_seconds(problem, sizes, static) / step_seconds(problem, sizes, default)
-        for sizes, static, default in zip(steps, shown["static"].plans, shown["default"].plans, strict=True)
+def _document(
+    scenario: Scenario, comparison: Comparison, profile: str | None, bound: float, tokens: float
+) -> dict[str, object]:
+    dhp, gain = comparison.dhp, comparison.gain
+    return {
+        "version": FORMAT_VERSION,
+        "problem": dhp.job.problem.to_json(),
+        "bound_seconds": bound,
+        "results": {name: _figures(result, dhp, tokens) for name, result in comparison.results.items()},
+        "gain": gain
+        and {
+            "over": gain.over,
+            "speed_up": gain.speed_up,
+            "balance": gain.balance,
+            "saved_work": gain.saved_work,
+            "peer": _figures(gain.peer, dhp, tokens),
+        },
+        "hosts": scenario.hosts,
+        "flags": dhp_flags(comparison.advised(), scenario.sides, profile) if scenario.hosts else [],
+        "megatron_flags": megatron_flags(gain.peer, scenario.sizes) if gain else [],
+        "notes": [*scenario.notes, *comparison.notes, *filter(None, [scenario.refusal])],
+    }
+
+
+def _draw(path: str, scenario: Scenario, steps: list[SizeTable], comparison: Comparison) -> None:
+    """Draws the step whose gain is the median one: Megatron's best, the same work with DHP's plans, and DHP."""
+    shown = {"Best static layout": comparison.results["static"]}
+    if gain := comparison.gain:
+        shown = {CAPTIONS[gain.over]: gain.peer, "DHP's plans, Megatron's work": gain.balanced}
+    shown["DHP"] = comparison.dhp
+    gains = np.divide(next(iter(shown.values())).seconds, comparison.dhp.seconds)
+    step = int(np.argsort(gains)[(len(steps) - 1) // 2])
+    panels = [
+        Panel(f"{caption}\n{textwrap.fill(describe_setting(each), _CAPTION_WIDTH)}", each.job, each.plans[step])
+        for caption, each in shown.items()
     ]
-    step = int(np.argsort(gains)[(len(gains) - 1) // 2])
-    plans = {}
-    for name, result in shown.items():
-        layout = f": {result.layout()}" if result.setting else ""
-        plans[_CAPTIONS[name][0].upper() + _CAPTIONS[name][1:] + layout] = result.plans[step]
-    draw_step(path, f"One simulated step: {_setup(scenario)}", problem, steps[step], plans, scenario.sizes)
+    draw_step(path, f"One simulated step: {_title(scenario)}", steps[step], panels, scenario.sizes)

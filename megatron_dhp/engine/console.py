@@ -72,6 +72,17 @@ def describe_problem(problem: Problem, global_ranks: Sequence[int], solver: str)
     if len(lines) == 2:
         cause = f"the fixed a2a size {problem.fixed_a2a}" if problem.fixed_a2a else "these KV heads"
         lines.append(f"hierarchical groups: none, with this pool and {cause}")
+    if problem.stage_layers and problem.pipeline_stages > 1:
+        lines.append(f"layers of each pipeline stage: {_shortened(list(map(str, problem.stage_layers)))}")
+    if problem.most_recompute:
+        lines.append(
+            f"recompute: planned for each group, up to all {problem.most_recompute} layers, with which a rank holds "
+            f"{1 / problem.least_tokens_per_row(1):.1f} times the rows; +rN in a step's line is N layers"
+        )
+    else:
+        lines.append("recompute: none by plan")
+    if problem.cost.exchange_tokens_per_key is not None and max(Counter(problem.node_of).values()) > 2:
+        lines.append("rings: step by step, or within a node as one exchange where that is cheaper; +e in a step's line")
     return lines
 
 
@@ -80,11 +91,12 @@ def describe_plan(plan: Plan) -> str:
 
 
 def _describe_groups(groups: Sequence[Group]) -> str:
-    """Such as "6(2x3) 3 4*1": a group of 6 as a2a 2 x ring 3, a ring of 3, and four single ranks."""
-    shapes = Counter((group.degree, group.a2a) for group in groups)
+    """Such as "6(2x3) 3+e+r9 4*1": a2a 2 x ring 3; a ring as one exchange, with 9 layers recomputed; single ranks."""
+    shapes = Counter((group.degree, group.a2a, group.recompute, group.one_exchange) for group in groups)
     words = []
-    for (degree, a2a), count in sorted(shapes.items(), reverse=True):
+    for (degree, a2a, recompute, one_exchange), count in sorted(shapes.items(), reverse=True):
         shape = f"{degree}({a2a}x{degree // a2a})" if a2a > 1 else str(degree)
+        shape += ("+e" if one_exchange else "") + (f"+r{recompute}" if recompute else "")
         words.append(f"{count}*{shape}" if count > 1 else shape)
     return " ".join(words)
 

@@ -15,8 +15,9 @@ from megatron_dhp.engine.faults import RowLosses
 from megatron_dhp.errors import DHPError
 from megatron_dhp.outputs import check_output, is_stream, json_kind, write_failure, write_output
 from megatron_dhp.planner import group_seconds
+from megatron_dhp.planner.timing import recomputed_share
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # in version 1 a size lacks its supervised tokens
 STEP_LOG = json_kind("a step log", lambda entry: entry.keys() >= {"version", "step", "micro_batches"}, lines=True)
 
 
@@ -32,16 +33,19 @@ class StepRecord:
     losses: Sequence[RowLosses]
 
     def metrics(self) -> dict[str, float]:
-        degrees = [group.degree for group in self.step.plan.groups()]
+        groups, total = self.step.plan.groups(), self.step.sizes.total()
         return {
             "dhp/predicted-seconds": self.step.predicted_seconds,
             "dhp/measured-seconds": self.schedule_seconds,
             "dhp/plan-wait-seconds": self.plan_wait_seconds,
             "dhp/data-wait-seconds": self.data_wait_seconds,
-            "dhp/tokens": self.step.sizes.total().tokens,
+            "dhp/tokens": total.tokens,
+            "dhp/supervised-tokens": total.supervised_tokens,
             "dhp/micro-batches": len(self.step.plan.micro_batches),
-            "dhp/groups": len(degrees),
-            "dhp/largest-group": max(degrees),
+            "dhp/groups": len(groups),
+            "dhp/largest-group": max(group.degree for group in groups),
+            "dhp/one-exchange-groups": sum(group.one_exchange for group in groups),
+            "dhp/recomputed-share": recomputed_share(self.step.problem, self.step.sizes, self.step.plan),
             "dhp/masked-samples": len(self.step.broken),
         }
 

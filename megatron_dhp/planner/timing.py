@@ -143,11 +143,10 @@ def idle_share(problem: Problem, sizes: Sizes, plan: Plan) -> float:
     return max(0.0, 1 - busy / step_seconds(problem, sizes, plan)) if busy else 0.0
 
 
-def overhead_share(problem: Problem, sizes: Sizes, plan: Plan) -> float:
-    """The share of all ranks' time that is neither compute nor idle: exposed communication, padding, fixed costs."""
-    compute = work_seconds(problem.cost, sizes).sum() / (problem.ranks * problem.pipeline_stages)
-    seconds = step_seconds(problem, sizes, plan)
-    return max(0.0, 1 - float(compute) / seconds - idle_share(problem, sizes, plan)) if seconds else 0.0
+def recomputed_share(problem: Problem, sizes: SizeTable, plan: Plan) -> float:
+    """The share of all tokens' passes through a layer that the plan runs twice."""
+    again = sum(group.recompute * int(sizes.tokens[list(group.samples)].sum()) for group in plan.groups())
+    return again / (problem.layers * sizes.total().tokens) if again else 0.0
 
 
 def work_seconds(cost: CostModel, sizes: Sizes) -> np.ndarray:

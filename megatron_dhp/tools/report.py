@@ -11,7 +11,7 @@ from megatron_dhp.errors import DHPError
 from megatron_dhp.files import read_lines
 from megatron_dhp.planner import Plan, Problem, SizeTable, check_plan
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _TIMES = ("seconds", "schedule_seconds", "predicted_seconds", "plan_wait_seconds", "data_wait_seconds")
 _KEYS = ("step", "micro_batches", "sizes", "problem", "solver", *_TIMES)
 
@@ -78,9 +78,9 @@ def read_run(path: Path, step: int | None = None) -> LoggedRun:
 
 def _check_keys(entry: object) -> None:
     version = entry.get("version", FORMAT_VERSION) if isinstance(entry, dict) else FORMAT_VERSION
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise DHPError(
-            f"the log has version {brief(version)}, and this release reads {FORMAT_VERSION}; upgrade megatron-dhp"
+            f"the log has version {brief(version)}, and this release reads up to {FORMAT_VERSION}; upgrade megatron-dhp"
         )
     if missing := [key for key in _KEYS if not isinstance(entry, dict) or key not in entry]:
         raise DHPError(f"the line lacks {', '.join(missing)}; name a file that --dhp-step-log wrote")

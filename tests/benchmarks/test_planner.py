@@ -19,7 +19,7 @@ def test_benchmark_runs(table, capsys):
     benchmark = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "planner.py"))
     assert benchmark["main"]([table, *SMALL, "--seeds", "2"]) == 0
     rows = [line.split("|") for line in capsys.readouterr().out.splitlines() if line.startswith("| ")][2:]
-    means = {row[1].strip(): float(row[2].split()[0]) for row in rows if "not importable" not in row[2]}
-    assert 1 < means.pop("default") < min(means.values())
+    means = {row[1].strip(): float(row[2].split()[0]) for row in rows}
+    assert 1 == means.pop("DHP") < min(means.values())
     assert benchmark["main"]([table, *SMALL, "--growth", "1"]) == 0
     assert "24 samples | 240 |" in capsys.readouterr().out

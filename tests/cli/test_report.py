@@ -1,17 +1,25 @@
 import json
+from dataclasses import replace
 
 import pytest
 
 from megatron_dhp.cli import main
-from megatron_dhp.planner import solve, step_seconds
+from megatron_dhp.planner import Group, Plan, solve, step_seconds
 from tests.planner.cases import long_tail, problem_of
 
 
 def log_line(step):
+    """As version 1 wrote it, without supervised tokens."""
     problem, sizes = problem_of(4), long_tail(8, 30000, step)
     plan = solve(problem, sizes)
     predicted = step_seconds(problem, sizes, plan)
-    entry = {"version": 1, "step": step, "solver": "default", "problem": problem.to_json(), "sizes": sizes}
+    entry = {
+        "version": 1,
+        "step": step,
+        "solver": "default",
+        "problem": problem.to_json(),
+        "sizes": [size[:3] for size in sizes],
+    }
     entry |= {"seconds": 10, "plan_wait_seconds": 0.1, "data_wait_seconds": 0.5, "micro_batches": plan.to_json()}
     return json.dumps(entry | {"predicted_seconds": predicted, "schedule_seconds": 1.25 * predicted}) + "\n"
 
@@ -27,13 +35,26 @@ def test_report_sums_up_a_log_that_is_still_being_written(tmp_path, capsys):
     assert (folder / "report.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_report_tells_and_draws_recompute_and_the_one_exchange(tmp_path, capsys):
+    problem = problem_of(4, 1000, layers=8)
+    fields = {"recomputed_memory_share": 0.25, "recompute_seconds_per_token": 1e-5, "exchange_tokens_per_key": 0.01}
+    problem = replace(problem, cost=replace(problem.cost, tokens_per_patch=0, **fields))
+    plan = Plan(((Group((0, 1, 2), (0,), recompute=4, one_exchange=True), Group((3,), (1,))),))
+    entry = json.loads(log_line(1)) | {"version": 2, "problem": problem.to_json(), "micro_batches": plan.to_json()}
+    (tmp_path / "steps.jsonl").write_text(json.dumps(entry | {"sizes": [[3600, 0, 0, 9], [400, 0, 0, 400]]}) + "\n")
+    assert main(["report", str(tmp_path), "-o", str(tmp_path / "step.svg")]) == 0
+    out = capsys.readouterr().out
+    assert "1 recompute up to 4 of 8 layers, so 45.0% of" in out and "1 run their ring as one exchange" in out
+    assert "one exchange" in (tmp_path / "step.svg").read_text()
+
+
 @pytest.mark.parametrize(
     ("text", "flags", "message"),
     [
         ("", [], "no complete step"),
         ("{\n" + log_line(1), [], "steps.jsonl:1: not valid JSON"),
         ('{"step": 1}\n', [], "steps.jsonl:1: the line lacks"),
-        ('{"version": 2}\n', [], "upgrade"),
+        ('{"version": 3}\n', [], "upgrade"),
         (log_line(1), ["--step", "7"], "--step 7 is not in"),
         ("[" * 100_000 + "\n", [], "steps.jsonl:1: not valid JSON"),
         (log_line(1).replace('"seconds": 10', '"seconds": 1e308'), [], "steps.jsonl:1: seconds is 1e+308"),

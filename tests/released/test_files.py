@@ -114,7 +114,9 @@ def test_a_step_log_is_reported_and_can_be_planned_again():
     assert Path("report.png").read_bytes().startswith(b"\x89PNG")
     for step in map(json.loads, Path("steps.jsonl").read_text().splitlines()):
         problem, sizes = planner.Problem.from_json(step["problem"]), np.array(step["sizes"])
-        assert problem.to_json().items() >= step["problem"].items()
+        stored = step["problem"]
+        assert problem.cost.to_json().items() >= stored.pop("cost").items()
+        assert problem.to_json().items() >= stored.items()
         planner.check_plan(problem, sizes, planner.solve(problem, sizes, step["solver"]))
 
 

@@ -7,17 +7,21 @@ from typing import NamedTuple, TypedDict
 import numpy as np
 
 from megatron_dhp.engine.calibration.fit import noise_of
+from megatron_dhp.planner import Problem
 from megatron_dhp.planner.profile import Profile
-from megatron_dhp.planner.sizes import SampleSize
-from megatron_dhp.tools.bench.contest import CONTENDERS, ONE_RANK, SolverTurn
+from megatron_dhp.planner.sizes import SampleSize, SizeTable
+from megatron_dhp.tools.bench.contest import CONTENDERS, MEGATRON, ONE_RANK, SolverTurn, best_megatron
 
 FORMAT_VERSION = 1
 _MUCH_NOISE = 0.04
+_TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-4, 2e-2  # relative, of a loss or a gradient norm
 
 
 class LoggedStep(TypedDict):
     """What the bench reads of a line of the step log."""
 
+    loss: float | None
+    grad_norm: float | None
     began_at: float
     seconds: float
     predicted_seconds: float
@@ -34,6 +38,18 @@ class _FastestRuns(TypedDict):
     estimate_error: float
 
 
+class _OverMegatron(TypedDict):
+    """The default's speed over Megatron's, with Megatron's setting. Unless the two agree, there is no ratio."""
+
+    speed_up: float | None
+    speed_up_by_round: list[float]
+    largest_difference: float | None  # relative, between their losses or gradient norms on one batch
+    recomputed_layers: int
+    degree: int
+    a2a: int
+    max_tokens_per_rank: int
+
+
 class BenchResults(TypedDict):
     """What `--json` prints. A contender that could not run has no rounds, and None for a speed."""
 
@@ -44,6 +60,7 @@ class BenchResults(TypedDict):
     noise: float | None
     fastest_runs: _FastestRuns
     tokens_per_second_by_round: dict[str, list[float]]
+    over_megatron: _OverMegatron | None
     static_degree: int
     calibration: dict[str, object]
     device: str
@@ -70,8 +87,13 @@ def summarise(timed: Sequence[Timed], profile: Profile) -> BenchResults:
     default, problem = contenders["default"], contenders["default"][0].step["problem"]
     reduction = profile.cost.seconds_per_step if problem["ranks"] > 1 else 0.0
     contenders[ONE_RANK] = _as_if_alone(contenders[ONE_RANK], reduction)
+    over_megatron = _over_megatron(default, contenders[MEGATRON], profile)
+    if over_megatron is None:
+        contenders[MEGATRON] = []
     speeds = {name: _speed_of_each_round(steps) for name, steps in contenders.items()}
-    predicted, measured = _predicted_and_measured([each for each in timed if each.turn.solver != ONE_RANK])
+    predicted, measured = _predicted_and_measured(
+        [each for each in timed if each.turn.solver not in (ONE_RANK, MEGATRON)]
+    )
     lengths = [tokens for each in default if each.turn.round == 0 for tokens in each.lengths]
     seconds = sum(each.seconds for each in default)
     return {
@@ -87,6 +109,7 @@ def summarise(timed: Sequence[Timed], profile: Profile) -> BenchResults:
             "estimate_error": _mean_error(predicted / profile.quality["slowdown"], measured.min(axis=0)),
         },
         "tokens_per_second_by_round": speeds,
+        "over_megatron": over_megatron,
         "static_degree": len(contenders["static"][0].step["micro_batches"][0][0]["ranks"]),
         "calibration": dict(profile.quality),
         "device": profile.device,
@@ -111,7 +134,7 @@ def describe(results: BenchResults) -> str:
         {name: speed for name, speed in each.items() if speed}
         for each in (results["tokens_per_second"], results["fastest_runs"]["tokens_per_second"])
     )
-    names = {"one_rank": "one rank", "static": f"static, degree {results['static_degree']}"}
+    names = {"one_rank": "one rank", MEGATRON: "Megatron", "static": f"static, degree {results['static_degree']}"}
     lines = [
         f"Measured on {ranks} x {results['device']}: a model of {work['layers']} layers and width {work['hidden']}, "
         f"{work['samples']} samples in {work['batches']} batch(es),",
@@ -127,7 +150,7 @@ def describe(results: BenchResults) -> str:
                 f"{names.get(name, name):20}{speeds[name]:10,.0f}{spread:>20}{speeds[name] / speeds['static']:11.2f}"
                 f"{fastest[name]:15,.0f}{fastest[name] / fastest['static']:11.2f}"
             )
-    lines.append("")
+    lines += ["", *_describe_megatron(results["over_megatron"])]
     if ONE_RANK in speeds and ranks > 1:
         typical, best = (each["default"] / each["one_rank"] / ranks for each in (speeds, fastest))
         lines.append(f"The default reaches {typical:.0%} of {ranks} x one rank, and {best:.0%} in the fastest runs.")
@@ -146,6 +169,53 @@ def describe(results: BenchResults) -> str:
             "Raise --rounds and go by the fastest runs."
         )
     return "\n".join(lines)
+
+
+def _over_megatron(default: Sequence[Timed], megatron: Sequence[Timed], profile: Profile) -> _OverMegatron | None:
+    """The two have the same rounds and batches. Megatron's job is found as the ranks found it."""
+    batches = [SizeTable.checked(each.step["sizes"]) for each in default if each.turn.round == 0]
+    if (job := best_megatron(Problem.from_json(default[0].step["problem"]), profile.shape, batches)) is None:
+        return None
+    ours, theirs = (
+        np.array([(each.step["loss"], each.step["grad_norm"]) for each in steps], dtype=float)
+        for steps in (default, megatron)
+    )
+    differences = np.abs(ours - theirs) / np.maximum(np.abs(theirs), 1e-30)
+    differences[np.isnan(ours) & np.isnan(theirs)] = 0  # fp16 skipped the step on both sides
+    difference = float(differences.max())
+    agree = difference <= (_TOLERANCE if profile.shape.bytes_per_value >= 4 else _TOLERANCE_IN_16_BITS)
+    ratios = np.divide(_speed_of_each_round(default), _speed_of_each_round(megatron)).tolist() if agree else []
+    return {
+        "speed_up": float(np.median(ratios)) if ratios else None,
+        "speed_up_by_round": ratios,
+        "largest_difference": difference if np.isfinite(difference) else None,
+        "recomputed_layers": job.setup.recomputed_layers,
+        "degree": job.problem.static_degree or 1,
+        "a2a": job.problem.fixed_a2a or 1,
+        "max_tokens_per_rank": job.problem.max_tokens_per_rank,
+    }
+
+
+def _describe_megatron(over: _OverMegatron | None) -> list[str]:
+    if over is None:
+        return ["Megatron is left out: with logits for every row, it does not hold these samples in the same memory."]
+    setting = (
+        f"Megatron has full logits, {over['recomputed_layers']} layer(s) recomputed, degree {over['degree']}, "
+        f"a2a {over['a2a']} and {over['max_tokens_per_rank']} tokens a rank, in the same memory."
+    )
+    difference, ratios = over["largest_difference"], over["speed_up_by_round"]
+    if not ratios:
+        by = "" if difference is None else f" by {difference:.1e}"
+        return [
+            setting,
+            f"warning: its losses or gradient norms differ from the default's{by}, so there is no ratio. Dropout, a "
+            "learning rate and steps that fp16 skips do that; without them it is a fault.",
+        ]
+    return [
+        setting,
+        f"The default is {over['speed_up']:.2f}x as fast ({min(ratios):.2f} to {max(ratios):.2f} over the rounds); "
+        f"losses and gradient norms agree to {difference:.1e}.",
+    ]
 
 
 def _as_if_alone(steps: Sequence[Timed], reduction: float) -> list[Timed]:

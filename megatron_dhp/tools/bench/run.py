@@ -16,8 +16,8 @@ from megatron_dhp.tools.bench.contest import CONTENDERS, turns
 from megatron_dhp.tools.bench.results import BenchResults, LoggedStep, Timed, summarise
 from megatron_dhp.tools.bench.workload import ON_ACCELERATORS, ON_CPU
 
-# No weights are loaded, and they barely move, so that every round does the same arithmetic.
-_FLAGS = ("--dhp", "--random-init", "--lr", "1e-6", "--lr-decay-style", "constant", "--log-interval", "10")
+# No weights are loaded, and they do not move, so that every turn on a batch must have the same loss.
+_FLAGS = ("--dhp", "--random-init", "--lr", "0", "--lr-decay-style", "constant", "--log-interval", "10")
 _NO_PAUSES = "--manual-gc"  # or a full collection stalls whichever contender has the turn
 _SET_BY_THE_BENCH = (
     *("--dhp-solver", "--dhp-static-degree", "--dhp-profile", "--dhp-calibrate-only", "--dhp-step-log", "--dhp-config"),

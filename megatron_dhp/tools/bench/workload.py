@@ -48,7 +48,10 @@ class BenchSize:
 
 
 ON_CPU = BenchSize(
-    language={"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 8, "head_dim": 32},
+    language={
+        **{"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 8, "head_dim": 32},
+        "vocab_size": 2560,  # the output layer then has a fifth of the layers' weights, as in Qwen3-VL-2B
+    },
     vision={"hidden_size": 96, "intermediate_size": 384, "num_heads": 3},
     clip_sizes=((128, 128), (96, 160)),
     samples_per_batch=32,

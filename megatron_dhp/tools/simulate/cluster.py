@@ -1,6 +1,8 @@
 """A cluster that exists only on paper: what training would find on it, for the builder of its problem."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from megatron_dhp.errors import DHPError
 from megatron_dhp.planner import DEVICES, ModelShape
@@ -36,19 +38,35 @@ class Cluster:
             overlaps_data_parallel=self.overlaps_data_parallel,
         )
 
-    def memory(self, model: Model) -> DeviceMemory | None:
-        """The memory of a first-stage device under the distributed optimizer. On a CPU it sets no limit."""
+    def memory(self, model: Model, stage_layers: Sequence[int]) -> DeviceMemory | None:
+        """That of the stage with least to spare, under the distributed optimizer. On a CPU it sets no limit."""
         if self.device == "cpu":
             return None
-        shape, ranks = model.shape, self.pool_size(model.shape)
-        slices, width = shape.tensor_parallel * self.pipeline_stages, shape.bytes_per_value
-        taken = state_bytes((model.decoder_weights - model.expert_weights) / slices, width, shards=ranks)
-        expert_shards = max(1, ranks / self.expert_parallel)
-        taken += state_bytes(model.expert_weights / slices / self.expert_parallel, width, shards=expert_shards)
-        if shape.vision:  # every TP rank has a whole copy
-            taken += state_bytes(shape.vision.weights, width, trainable=shape.vision.trainable, shards=ranks)
         capacity = DEVICES[self.device].memory_bytes
+        taken = max(self._state_bytes(model, stage, layers) for stage, layers in enumerate(stage_layers))
         return DeviceMemory(capacity, capacity - taken)
+
+    def _state_bytes(self, model: Model, stage: int, layers: int) -> float:
+        shape, ranks = model.shape, self.pool_size(model.shape)
+        tp, width = shape.tensor_parallel, shape.bytes_per_value
+        ends = (stage == 0) + (stage == self.pipeline_stages - 1)
+        embeddings = (min(ends, 1) if model.tied_embeddings else ends) * shape.embedding_weights
+        experts = model.expert_weights * layers / shape.layers
+        dense = layers * shape.stored_layer_weights(model.experts) - experts + embeddings
+        taken = state_bytes(dense / tp, width, shards=ranks)
+        taken += state_bytes(experts / tp / self.expert_parallel, width, shards=max(1, ranks / self.expert_parallel))
+        if shape.vision and stage == 0:  # every TP rank has a whole copy
+            taken += state_bytes(shape.vision.weights, width, trainable=shape.vision.trainable, shards=ranks)
+        return taken
+
+    def tensor_parallel_sizes(self, shape: ModelShape) -> list[int]:
+        """Those that keep a TP group within a node, and that the model and the cluster allow."""
+        sizes = []
+        for tp in range(1, min(self.devices_per_node, shape.heads) + 1):
+            with suppress(DHPError):
+                self._check(replace(shape, tensor_parallel=tp))
+                sizes += [tp] if self.devices_per_node % tp == 0 else []
+        return sizes
 
     def _check(self, shape: ModelShape) -> None:
         tp, stages = shape.tensor_parallel, self.pipeline_stages

@@ -15,7 +15,7 @@ from megatron_dhp.data.settings import DataSettings
 from megatron_dhp.errors import DHPError
 from megatron_dhp.files import decode, load_json
 from megatron_dhp.outputs import is_stream
-from megatron_dhp.planner import Problem, SizeTable
+from megatron_dhp.planner import Problem, SampleSize, SizeTable
 from megatron_dhp.planner.load import patch_charges
 from megatron_dhp.planner.models import Model
 from megatron_dhp.tools.simulate.media import SAMPLING_SETTINGS, size_media
@@ -25,6 +25,7 @@ _TOKENS_PER_WORD = 1.3
 _TEMPLATE_TOKENS = 16  # of the chat template, around a sample's words
 _TABLE_SETTINGS = (*SAMPLING_SETTINGS, "long_samples", "tokens_per_frame", "source_fps")
 _OPENING_BYTES = 4096
+_ALL_TEXT = "took all text as supervised"
 
 
 @dataclass(frozen=True)
@@ -71,8 +72,9 @@ def typical_patches(patches: np.ndarray, weights: np.ndarray) -> int | None:
 
 def longest_like(problem: Problem, sizes: SizeTable) -> np.ndarray:
     """For each sample, a length that the pool holds at its ratio of patches to tokens: its own, if it fits."""
-    memory = sizes.tokens + patch_charges(sizes, problem.cost.tokens_per_patch)
-    sure = problem.longest_sample() - (problem.pack_multiple + 3) * problem.ranks  # whatever the rounding
+    per_row = problem.least_tokens_per_row(problem.degrees()[-1])
+    memory = sizes.tokens * per_row + patch_charges(sizes, problem.cost.tokens_per_patch)
+    sure = problem.longest_sample() * per_row - (problem.pack_multiple + 3) * problem.ranks  # whatever the rounding
     return np.where(problem.holds(sizes), sizes.tokens, np.floor(sizes.tokens * (sure / memory))).astype(np.int64)
 
 
@@ -92,6 +94,8 @@ def limit_lengths(lengths: Lengths, longest: np.ndarray, policy: str | None, lim
     if policy == "thin" and longest.min() >= 1:
         shrunk = SizeTable(np.floor(sizes.array * np.minimum(longest / sizes.tokens, 1)[:, None]).astype(np.int64))
         shrunk.tokens[:] = np.minimum(sizes.tokens, longest)
+        text = shrunk.tokens - shrunk.vision_tokens  # fewer frames leave the answer as it is
+        shrunk.supervised_tokens[:] = np.maximum(shrunk.supervised_tokens, np.minimum(sizes.supervised_tokens, text))
         return dataclasses.replace(
             lengths, sizes=shrunk, notes=[*lengths.notes, f"shortened {count} to fit {limit_name}"]
         )
@@ -130,7 +134,9 @@ def _from_list(path: str) -> Lengths:
         sizes = SizeTable.checked([entry if isinstance(entry, list) else [entry] for entry in entries])
     except DHPError as error:
         raise DHPError(f"{path}: {error}") from None
-    return Lengths(sizes, lambda sample: f"entry {sample} of {path}")
+    counted = all(isinstance(entry, list) and len(entry) == len(SampleSize._fields) for entry in entries)
+    notes = [] if counted else [f"{_ALL_TEXT}, where an entry has no fourth number"]
+    return Lengths(sizes, lambda sample: f"entry {sample} of {path}", notes)
 
 
 def _from_index(path: str) -> Lengths:
@@ -142,6 +148,8 @@ def _from_index(path: str) -> Lengths:
     if not len(rows):
         raise DHPError(f"{path} has no usable sample; `megatron-dhp index` on its manifest says why")
     notes = [f"left out {len(index) - len(rows):,} bad samples"] if len(rows) < len(index) else []
+    if not index.counts_supervised:
+        notes.append(f"{_ALL_TEXT}, as this index has no counts; give its manifest")
     return Lengths(
         index.size_table(rows), lambda sample: f"line {lines[rows[sample]]} of the manifest of {path}", notes
     )
@@ -191,5 +199,14 @@ def _from_table(table: Table, model: Model, sampling: TableSampling) -> Lengths:
             f"{table.place(row)}: the sample comes to {tokens[row]:,.0f} tokens, {vision[row]:,.0f} of them vision "
             "tokens; correct or remove the line"
         )
-    sizes = SizeTable.from_columns(tokens=tokens, vision_tokens=vision, patches=patches)
+    supervised = columns.get("supervised_tokens", tokens - vision - markers)
+    if "supervised_tokens" not in columns:
+        notes.append(f"{_ALL_TEXT}; a supervised_tokens column says otherwise")
+    elif (bad := supervised > tokens).any():
+        row = int(bad.argmax())
+        raise DHPError(
+            f"{table.place(row)}: the sample comes to {tokens[row]:,.0f} tokens, fewer than its {supervised[row]:,.0f} "
+            "supervised ones; correct or remove the line"
+        )
+    sizes = SizeTable.from_columns(tokens=tokens, vision_tokens=vision, patches=patches, supervised_tokens=supervised)
     return Lengths(sizes, table.place, notes, per_frame)

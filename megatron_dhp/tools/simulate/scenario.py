@@ -1,8 +1,10 @@
-"""The flags that describe data, a model and a cluster, and the problem that they make."""
+"""The flags that describe data, a model and a cluster, and the jobs that they make."""
 
 import argparse
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -10,17 +12,11 @@ from megatron_dhp import registry
 from megatron_dhp.config.values import LARGEST_COUNT
 from megatron_dhp.data.settings import DataSettings, add_data_arguments
 from megatron_dhp.errors import DHPError
-from megatron_dhp.planner import DEVICES, Problem, SizeTable, match_device
-from megatron_dhp.planner.builder import (
-    NO_BUDGET,
-    TokenBudget,
-    budget_for_longest,
-    build_problem,
-    choose_budget,
-    degree_of_longest,
-)
+from megatron_dhp.planner import DEVICES, SizeTable
 from megatron_dhp.planner.models import TOKENS_PER_FRAME, Model, frame_patches, load_model, vision_shape
 from megatron_dhp.planner.profile import Profile
+from megatron_dhp.tools.jobs import Job
+from megatron_dhp.tools.peers import largest_samples
 from megatron_dhp.tools.simulate.cluster import Cluster
 from megatron_dhp.tools.simulate.lengths import (
     Lengths,
@@ -30,6 +26,7 @@ from megatron_dhp.tools.simulate.lengths import (
     longest_like,
     typical_patches,
 )
+from megatron_dhp.tools.simulate.sides import Choices, Sides, build_sides
 
 MAX_DRAWN = 10**7  # samples in all simulated steps
 MAX_STEPS = 10**4
@@ -38,18 +35,16 @@ _RATES = (1e-3, 1e6)  # of GB/s and of frames a second
 
 @dataclass(frozen=True, kw_only=True)
 class Scenario:
-    """A job to simulate: its model, its cluster, its samples, and the problem that training would pose."""
+    """A job to simulate: its model, its cluster, its samples, and the ways to set it up."""
 
     model: Model
     cluster: Cluster
-    problem: Problem
-    budget: TokenBudget
+    sides: Sides
     sizes: SizeTable
     batch_size: int
     notes: list[str]
     hosts: tuple[str, ...]  # those that can train the model
     refusal: str  # why there are none
-    training_profile: str | None  # the profile's path, if it was measured on this very layout
 
     def draw_steps(self, count: int, seed: int) -> list[SizeTable]:
         """Random steps. Samples are drawn with replacement, so each input's share follows its number of samples."""
@@ -70,6 +65,10 @@ def count(text: str) -> int:
     return int(value)
 
 
+def counts(text: str) -> tuple[int, ...]:
+    return tuple(map(count, text.replace(",", " ").split()))
+
+
 def rate(text: str) -> float:
     if not _RATES[0] <= float(text) <= _RATES[1]:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number from {_RATES[0]:g} to {_RATES[1]:,.0f}")
@@ -86,7 +85,13 @@ def add_scenario_arguments(parser: argparse.ArgumentParser) -> None:
         default="qwen3-vl-8b",
         help=f"a config.json, its folder, or {', '.join(registry.presets())} (default: %(default)s)",
     )
-    model("--recompute", action="store_true", help="recompute whole layers, in the encoder too")
+    model("--recompute", action="store_true", help="both sides recompute every layer whole, in the encoder too")
+    model(
+        "--dhp-recompute",
+        type=str.lower,
+        choices=("auto", "off"),
+        help="auto: each side recomputes what suits it; off: neither does (default: auto, unless a budget is given)",
+    )
     model("--freeze-encoder", action="store_true", help="do not train the vision encoder")
     model("--profile", metavar="FILE", help="measured costs, in place of the device table's")
 
@@ -101,8 +106,9 @@ def add_scenario_arguments(parser: argparse.ArgumentParser) -> None:
     job("--global-batch-size", type=count, default=512, metavar="N", help="samples in a step (default: 512)")
     job("--max-tokens-per-rank", type=count, metavar="N", help="in one micro-batch (default: from the device's memory)")
     job("--max-tokens", type=count, metavar="N", help="longer samples are over-long (default: what the pool holds)")
-    job("--tp", "--tensor-model-parallel-size", type=count, default=1, metavar="N", help="tensor parallelism")
+    job("--tp", "--tensor-model-parallel-size", type=count, metavar="N", help="(default: each side's best)")
     job("--pp", "--pipeline-model-parallel-size", type=count, default=1, metavar="N", help="pipeline stages")
+    job("--stage-layers", type=counts, default=(), metavar="N,N,...", help="of each stage (default: each side's best)")
     job("--ep", "--expert-model-parallel-size", type=count, default=1, metavar="N", help="expert parallelism")
     job("--virtual-stages", type=count, default=1, metavar="N", help="model chunks on each pipeline stage")
     job(
@@ -130,25 +136,23 @@ def load_scenario(arguments: argparse.Namespace) -> Scenario:
         expert_parallel=arguments.ep,
         overlaps_data_parallel=arguments.overlap_grad_reduce,
     )
-    parallelism, memory = cluster.parallelism(model.shape), cluster.memory(model)
-    profile = _profile(arguments.profile, model) if arguments.profile else None
-    # Measured memory holds only for the layout and the device that it was measured on.
-    own_profile = profile if profile and _was_measured_on(profile, cluster, model) else None
-    if memory and own_profile:
-        memory = memory._replace(capacity_bytes=own_profile.memory.get("capacity_bytes", memory.capacity_bytes))
-
+    profile = _profile(arguments, model) if arguments.profile else None
+    choices = Choices(
+        tensor_parallel=arguments.tp,
+        recompute=_recompute(arguments),
+        stage_layers=arguments.stage_layers,
+        max_tokens_per_rank=arguments.max_tokens_per_rank,
+        within_node=arguments.within_node,
+        between_nodes=arguments.between_nodes,
+    )
+    choices.check(model, cluster)
     inputs = [_lengths(path, model, arguments) for path in arguments.data]
     model = _with_frames_of(model, inputs)
-    budget = choose_budget(
-        model.shape, parallelism, given=arguments.max_tokens_per_rank, memory=memory, profile=own_profile
-    )
-    problem = build_problem(model.shape, parallelism, cluster.device, budget, profile)
-    if budget is NO_BUDGET:
-        sizes = SizeTable.joined([each.sizes for each in inputs])
-        budget = budget_for_longest(problem, [sizes[problem.loads_alone(sizes, degree_of_longest(problem)).argmax()]])
-        problem = build_problem(model.shape, parallelism, cluster.device, budget, profile)
-    pool = f"{problem.ranks} ranks at {problem.max_tokens_per_rank:,} tokens a rank"
-    inputs = [limit_lengths(each, longest_like(problem, each.sizes), arguments.long_samples, pool) for each in inputs]
+    sizes = SizeTable.joined([each.sizes for each in inputs])
+    sides = build_sides(model, cluster, choices, sizes, profile)
+    # Samples that are cut to fit must fit both sides, or there would be nothing to compare.
+    limiting = sides.megatron if arguments.long_samples in ("thin", "skip") and sides.megatron else sides.dhp
+    inputs = _within(limiting, inputs, largest_samples(sizes), arguments.long_samples)
 
     sizes = SizeTable.joined([each.sizes for each in inputs])
     notes = [f"{path}: {note}" for path, each in zip(arguments.data, inputs, strict=True) for note in each.notes]
@@ -158,15 +162,30 @@ def load_scenario(arguments: argparse.Namespace) -> Scenario:
     return Scenario(
         model=model,
         cluster=cluster,
-        problem=_with_links(problem, arguments.within_node, arguments.between_nodes),
-        budget=budget,
+        sides=sides,
         sizes=sizes,
         batch_size=arguments.global_batch_size,
         notes=notes,
         hosts=hosts,
         refusal=refusal,
-        training_profile=arguments.profile if own_profile else None,
     )
+
+
+def _recompute(arguments: argparse.Namespace) -> Literal["auto", "off", "full"]:
+    if arguments.recompute and arguments.dhp_recompute == "auto":
+        raise DHPError("--dhp-recompute auto leaves the choice open, and --recompute fixes it; drop one of them")
+    if arguments.recompute:
+        return "full"
+    return arguments.dhp_recompute or ("off" if arguments.max_tokens_per_rank else "auto")  # as in training
+
+
+def _within(jobs: Sequence[Job], inputs: list[Lengths], largest: SizeTable, policy: str | None) -> list[Lengths]:
+    """The inputs, with samples that even the roomiest job does not hold dealt with as --long-samples says."""
+    if any(job.problem.holds(largest).all() for job in jobs):
+        return inputs
+    problem = max((job.problem for job in jobs), key=lambda problem: longest_like(problem, largest).sum())
+    pool = f"{problem.ranks} ranks at {problem.max_tokens_per_rank:,} tokens a rank"
+    return [limit_lengths(each, longest_like(problem, each.sizes), policy, pool) for each in inputs]
 
 
 def _model(arguments: argparse.Namespace) -> Model:
@@ -176,11 +195,8 @@ def _model(arguments: argparse.Namespace) -> Model:
     vision = None
     if model.encoder:
         patches = frame_patches(model.encoder, arguments.tokens_per_frame or TOKENS_PER_FRAME)
-        vision = vision_shape(
-            model.encoder, patches, trainable=not arguments.freeze_encoder, recompute=arguments.recompute
-        )
-    shape = dataclasses.replace(model.shape, tensor_parallel=arguments.tp, recompute=arguments.recompute, vision=vision)
-    return dataclasses.replace(model, shape=shape)
+        vision = vision_shape(model.encoder, patches, trainable=not arguments.freeze_encoder)
+    return dataclasses.replace(model, shape=dataclasses.replace(model.shape, vision=vision))
 
 
 def _with_frames_of(model: Model, inputs: list[Lengths]) -> Model:
@@ -201,26 +217,17 @@ def _hosts(model: Model) -> tuple[tuple[str, ...], str]:
         return (), str(error)
 
 
-def _profile(path: str, model: Model) -> Profile:
-    profile = Profile.load(path)
+def _profile(arguments: argparse.Namespace, model: Model) -> Profile:
+    path, profile = arguments.profile, Profile.load(arguments.profile)
+    tp = arguments.tp or profile.shape.tensor_parallel
+    shape = dataclasses.replace(model.shape, tensor_parallel=tp, recompute=arguments.recompute)
     for name in ("layers", "hidden", "heads", "kv_heads", "tensor_parallel", "recompute"):
-        if (measured := getattr(profile.shape, name)) != (wanted := getattr(model.shape, name)):
+        if (measured := getattr(profile.shape, name)) != (wanted := getattr(shape, name)):
             raise DHPError(
                 f"{path} was measured with {name} = {measured}, and this simulation has {wanted}; "
                 "match --model, --tp and --recompute to it"
             )
     return profile
-
-
-def _was_measured_on(profile: Profile, cluster: Cluster, model: Model) -> bool:
-    layout = {
-        "pool_ranks": cluster.pool_size(model.shape),
-        "pipeline_model_parallel_size": cluster.pipeline_stages,
-        "virtual_pipeline_model_parallel_size": cluster.virtual_stages,
-        "expert_model_parallel_size": cluster.expert_parallel,
-    }
-    same_layout = all((profile.layout.get(key) or 1) == size for key, size in layout.items())
-    return same_layout and match_device(profile.device) == (cluster.device, True)
 
 
 def _lengths(path: str, model: Model, arguments: argparse.Namespace) -> Lengths:
@@ -233,10 +240,3 @@ def _lengths(path: str, model: Model, arguments: argparse.Namespace) -> Lengths:
     if not (most := arguments.max_tokens):
         return lengths
     return limit_lengths(lengths, np.full(len(lengths.sizes), most), arguments.long_samples, f"--max-tokens {most}")
-
-
-def _with_links(problem: Problem, within_node: float | None, between_nodes: float | None) -> Problem:
-    """The problem with these link speeds, in GB/s, where they are given."""
-    speeds = {"bytes_per_second_within_node": within_node, "bytes_per_second_between_nodes": between_nodes}
-    cost = dataclasses.replace(problem.cost, **{name: speed * 1e9 for name, speed in speeds.items() if speed})
-    return dataclasses.replace(problem, cost=cost)

@@ -28,6 +28,7 @@ _OTHER_NAMES = {
     "tokens": ("length", "lengths", "seq_len", "seqlen", "num_tokens", "total_tokens"),
     "vision_tokens": ("visual_tokens", "image_tokens", "video_tokens"),
     "patches": (),
+    "supervised_tokens": ("loss_tokens", "label_tokens"),
     "text_tokens": (),
     "text_words": ("words",),
     "duration_s": ("duration", "seconds"),
@@ -51,6 +52,7 @@ _LOOK_ALIKES = {
     r"fps|framerate": ("fps", "duration_s", "vision_tokens", "tokens"),
     r"res|resolution|pixels|px|width|height|w|h": ("width", "vision_tokens", "tokens"),
     r"images|videos|tiles": ("vision_tokens", "tokens"),
+    r"supervised": ("supervised_tokens",),
     r"tokens?|toks?|words?|chars|characters": ("tokens",),
 }
 _SUMMARIES = ("total", "totals", "grand total", "sum", "mean", "average")

@@ -1,5 +1,7 @@
 """The bench's figures, from a log whose times are known."""
 
+from dataclasses import replace
+
 import pytest
 
 from megatron_dhp.planner.profile import Profile
@@ -7,18 +9,20 @@ from megatron_dhp.tools.bench.contest import turns
 from megatron_dhp.tools.bench.results import Timed, describe, summarise
 from tests.engine.calibration.test_fit import SHAPE, problem_on
 
-TOKENS, SECONDS = 600, {"one_rank": 6.0, "static": 4.0, "paper": 5.0, "default": 3.0}
+TOKENS, SECONDS = 600, {"one_rank": 6.0, "static": 4.0, "paper": 5.0, "default": 3.0, "megatron": 4.5}
 
 
-def results_of(slowed_by):
+def results_of(slowed_by, megatrons_loss=2.0):
     """Calibration met a machine that was 10% slow, and each plan is predicted exactly but for that."""
     timed = []
-    for turn in turns(batches=2, rounds=3)[2:]:
+    for turn in turns(batches=2, rounds=3)[3:]:
         seconds, ranks = SECONDS[turn.solver] * slowed_by(turn), 1 if turn.solver == "one_rank" else 2
         step = {
             "sizes": [[TOKENS, 0, 0]],
             "micro_batches": [[{"ranks": list(range(ranks))}]],
-            "problem": {"ranks": ranks, "max_tokens_per_rank": TOKENS // ranks},
+            "problem": replace(problem_on([0] * ranks), max_tokens_per_rank=4 * TOKENS, layers=SHAPE.layers).to_json(),
+            "loss": megatrons_loss if turn.solver == "megatron" else 2.0,
+            "grad_norm": 1.0,
             "predicted_seconds": 1.1 * SECONDS[turn.solver],
             "schedule_seconds": seconds,
             "plan_wait_seconds": 0.0,
@@ -39,9 +43,21 @@ def test_the_fastest_runs_see_through_a_disturbance_in_every_round():
 
 
 def test_each_solver_precedes_the_lone_rank_equally_often():
-    order = [turn.solver for turn in turns(batches=1, rounds=4) if turn.round is not None]
-    assert sorted(order[:4]) == sorted(SECONDS) and order[::4] == ["one_rank"] * 4
-    assert sorted(order[3:-1:4]) == ["default", "paper", "static"]
+    order = [turn.solver for turn in turns(batches=1, rounds=5) if turn.round is not None]
+    assert sorted(order[:5]) == sorted(SECONDS) and order[::5] == ["one_rank"] * 5
+    assert sorted(order[4:-1:5]) == ["default", "megatron", "paper", "static"]
+
+
+def test_the_ratio_to_megatron_is_taken_round_by_round():
+    results = results_of(lambda turn: (1 + turn.round) * (1.2 if (turn.solver, turn.round) == ("megatron", 2) else 1))
+    assert results["over_megatron"]["speed_up_by_round"] == pytest.approx([1.5, 1.5, 1.8])
+    assert "1.50x as fast (1.50 to 1.80 over the rounds)" in describe(results)
+
+
+@pytest.mark.parametrize("loss", [2.1, None])
+def test_another_loss_than_megatrons_gives_no_ratio(loss):
+    results = results_of(lambda turn: 1.0, loss)
+    assert results["over_megatron"]["speed_up"] is None and "warning: its losses" in describe(results)
 
 
 def test_a_steady_machine_gets_no_warning():

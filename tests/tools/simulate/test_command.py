@@ -46,6 +46,68 @@ def test_dhp_beats_every_peer(table, capsys, layout):
     assert all(result["dhp_speed_up"] > 1 for result in results.values())
 
 
+CLIPS = ["clips.csv", "--world-size", 8, "--global-batch-size", 16, "--steps", 2, "--freeze-encoder"]
+
+
+@pytest.fixture
+def clips(table):
+    rows = "".join(f"{size.tokens + 50},{size.tokens},20\n" for size in long_tail(300, 90000))
+    Path("clips.csv").write_text("tokens,vision_tokens,supervised_tokens\n" + rows)
+
+
+def test_each_side_has_its_best_tp_and_keeps_one_that_is_fixed(clips, capsys):
+    free = simulate(capsys, *CLIPS, "--skip-megatron")
+    fixed = {tp: simulate(capsys, *CLIPS, "--skip-megatron", "--tp", tp) for tp in (2, 4, 8)}
+    for side in (lambda each: each["results"]["default"], lambda each: each["gain"]["peer"]):
+        assert [side(each)["setup"]["tensor_parallel"] for each in fixed.values()] == list(fixed)
+        assert side(free)["step_seconds"] == pytest.approx(min(side(each)["step_seconds"] for each in fixed.values()))
+
+
+def test_the_gain_is_balance_times_saved_work(clips, table, capsys):
+    result = simulate(capsys, *CLIPS)
+    gain, dhp = result["gain"], result["results"]["default"]
+    megatrons = [each for name, each in result["results"].items() if name.startswith("megatron")] or [gain["peer"]]
+    assert gain["speed_up"] == min(each["step_seconds"] for each in megatrons) / dhp["step_seconds"]
+    assert gain["balance"] * gain["saved_work"] == pytest.approx(gain["speed_up"])
+    assert gain["balance"] >= 1 and gain["saved_work"] > 1.03
+    assert gain["peer"]["setup"]["full_logits"] and not gain["peer"]["setup"]["plans_recompute"]
+    assert gain["peer"]["extra_share"] > dhp["extra_share"] + 0.03
+    # On one rank, text that is supervised throughout leaves nothing to save.
+    alone = ["--world-size", 1, "--max-tokens-per-rank", "128k", "--skip-megatron"]
+    assert simulate(capsys, table, *SMALL, *alone)["gain"]["saved_work"] == pytest.approx(1)
+
+
+@pytest.mark.parametrize(("flags", "layers"), [(["--recompute"], 36), (["--dhp-recompute", "off"], 0)])
+def test_both_sides_keep_a_fixed_recompute_and_split(clips, capsys, flags, layers):
+    result = simulate(
+        capsys, *CLIPS, "--world-size", 32, "--pp", 2, "--stage-layers", "20,16", "--skip-megatron", *flags
+    )
+    for setup in (each["setup"] for each in (*result["results"].values(), result["gain"]["peer"])):
+        assert (setup["recomputed_layers"], setup["plans_recompute"], setup["stage_layers"]) == (
+            layers,
+            False,
+            [20, 16],
+        )
+    assert ("--recompute-granularity" in result["flags"]) == ("--recompute-granularity" in result["megatron_flags"])
+    assert ("--recompute-granularity" in result["flags"]) == bool(layers)
+
+
+def test_the_stage_with_the_encoder_is_advised_fewer_layers(clips, capsys):
+    flags = [*CLIPS[:-1], "--world-size", 16, "--pp", 2, "--tp", 4, "--global-batch-size", 32, "--skip-megatron"]
+    result = simulate(capsys, *flags)
+    first, last = result["problem"]["stage_layers"]
+    assert first < last and f"E,t*{first}|t*{last},L" in result["flags"]
+    even = simulate(capsys, *flags, "--stage-layers", "18,18")
+    assert result["results"]["default"]["step_seconds"] < even["results"]["default"]["step_seconds"]
+
+
+def test_samples_that_only_dhp_holds_give_no_gain_and_say_why(table, capsys):
+    Path(table).write_text("60000\n")
+    flags = [table, *SMALL, "--world-size", 1, "--model", "qwen3-vl-2b", "--dhp-recompute", "auto", "--skip-megatron"]
+    result = simulate(capsys, *flags, "--max-tokens-per-rank", "16k")
+    assert result["gain"] is None and "Megatron is left out" in result["notes"][-1]
+
+
 def test_equal_lengths_are_told_to_stay_static(table, capsys):
     Path(table).write_text("16384\n")
     flags = simulate(capsys, table, *SMALL, "--skip-megatron")["flags"]
@@ -59,8 +121,10 @@ def test_long_samples_are_never_dropped_unasked(table, capsys):
     assert main(["simulate", *flags]) == 2
     assert "too long for 4 ranks at 8,192 tokens a rank; the longest is lengths.csv:" in capsys.readouterr().err
     over = sum(size.tokens > 4 * 8192 for size in long_tail(300, 90000))
-    assert f"left out {over} of 300" in simulate(capsys, *flags, "--long-samples", "skip")["notes"][0]
-    assert f"shortened {over} of 300" in simulate(capsys, *flags, "--long-samples", "thin")["notes"][0]
+    assert f"left out {over} of 300" in str(simulate(capsys, *flags, "--long-samples", "skip")["notes"])
+    assert f"shortened {over} of 300" in str(simulate(capsys, *flags, "--long-samples", "thin")["notes"])
+    planned = simulate(capsys, *flags, "--dhp-recompute", "auto")
+    assert "--dhp-recompute auto" in " ".join(planned["flags"]) and planned["results"]["default"]["extra_share"] > 0
 
 
 @pytest.mark.parametrize(
@@ -70,7 +134,10 @@ def test_long_samples_are_never_dropped_unasked(table, capsys):
         (["--tp", "5"], "not a multiple of TP 5"),
         (["--tp", "3", "--world-size", "48"], "does not divide"),
         (["--virtual-stages", "2"], "needs a pipeline"),
-        (["--device", "l40s"], "holds no micro-batch"),
+        (["--device", "l40s", "--tp", "1"], "holds no micro-batch"),
+        (["--world-size", "7", "--pp", "2"], "not a multiple of TP 1 x PP 2"),
+        (["--pp", "2", "--stage-layers", "20,20"], "add up to the model's 36 layers"),
+        (["--recompute", "--dhp-recompute", "auto"], "drop one of them"),
         (["--steps", "1e9"], "over the limit of 10,000 steps"),
         (["--output", "picture.txt"], "end its name in .png"),
     ],

@@ -12,8 +12,9 @@ from megatron_dhp.cli import main
 from megatron_dhp.data.processors import load_processor
 from megatron_dhp.data.settings import DataSettings
 from megatron_dhp.demo.tiny import write_tiny_model
+from megatron_dhp.planner import SizeTable
 from megatron_dhp.planner.models import load_model
-from megatron_dhp.tools.simulate.lengths import TableSampling, load_lengths
+from megatron_dhp.tools.simulate.lengths import Lengths, TableSampling, limit_lengths, load_lengths
 from tests.data.helpers import corpus_of, llava, video_record, write_image, write_video
 
 
@@ -114,6 +115,30 @@ def test_what_is_not_text_is_vision(tmp_path):
     assert sizes_of(tmp_path, "tokens,text_tokens\n100,30\n") == [[100, 70, 280]]
 
 
+@pytest.mark.parametrize(
+    ("text", "supervised", "assumed"),
+    [
+        ("tokens,supervised_tokens\n100,7\n", 7, False),
+        ("Duration;Text tokens;Loss Tokens\n20;30;7\n", 7, False),
+        ("[[100, 70, 280, 7]]", 7, False),
+        ("tokens,vision_tokens\n100,70\n", 30, True),
+        ("duration,text_tokens\n20,30\n", 30, True),  # but not the video's timestamps
+        ("[100]", 100, True),
+    ],
+)
+def test_supervised_tokens_are_given_or_said_to_be_all_text(tmp_path, text, supervised, assumed):
+    (tmp_path / "a.csv").write_text(text)
+    lengths = load_lengths(str(tmp_path / "a.csv"), load_model("qwen3-vl-8b"), TableSampling())
+    assert lengths.sizes[0].supervised_tokens == supervised
+    assert any("all text as supervised" in note for note in lengths.notes) == assumed
+
+
+def test_a_thinned_video_keeps_its_answer():
+    lengths = Lengths(SizeTable.checked([[1000, 900, 3600, 40], [1000, 0, 0, 1000]]), str)
+    thinned = limit_lengths(lengths, np.array([500, 500]), "thin", "the pool")
+    assert thinned.sizes.array.tolist() == [[500, 450, 1800, 40], [500, 0, 0, 500]]
+
+
 def test_a_table_on_a_pipe_loses_no_row():
     source, sink = os.pipe()
     os.write(sink, b"5\n" * 5000), os.close(sink)
@@ -152,6 +177,8 @@ def test_a_table_on_a_pipe_loses_no_row():
         ("width,height\n20,\n", "csv:2: there is only one"),
         ("duration\n2e9\n", "csv:2: it is over the limit"),
         ("width,height\n99999,99999\n", "csv:2: .*over the limit"),
+        ("tokens,supervised_tokens\n5,6\n", "csv:2: .* fewer than its 6 supervised"),
+        ("tokens,num_supervised\n5,3\n", "'num_supervised' may bear on"),
         ("tokens\n1e999\n", "csv:2"),
     ],
 )
