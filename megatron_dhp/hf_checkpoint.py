@@ -25,12 +25,14 @@ _SMALL_FILES = (
 # Far above any published model. Transformers builds lists and layers from these before it reads a weight.
 _LIMITS = {
     **dict.fromkeys(("num_hidden_layers", "depth", "num_attention_heads", "num_key_value_heads", "num_heads"), 1024),
-    **dict.fromkeys(("head_dim", "patch_size"), 4096),
+    **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads", "linear_conv_kernel_dim"), 1024),
+    **dict.fromkeys(("head_dim", "linear_key_head_dim", "linear_value_head_dim", "patch_size"), 4096),
     **dict.fromkeys(("spatial_merge_size", "temporal_patch_size", "scale_factor"), 64),
     **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok"), 2**16),
     **dict.fromkeys(("image_size", "num_labels"), 2**16),
     **dict.fromkeys(("hidden_size", "out_hidden_size"), 2**17),
     **dict.fromkeys(("intermediate_size", "moe_intermediate_size", "num_position_embeddings"), 2**20),
+    "shared_expert_intermediate_size": 2**20,
     "vocab_size": 2**24,
     **dict.fromkeys(("max_position_embeddings", "original_max_position_embeddings"), 2**31),
 }

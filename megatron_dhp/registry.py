@@ -19,6 +19,9 @@ PRETRAIN_VLM, PRETRAIN_GPT, BRIDGE = "pretrain_vlm.py", "Megatron-LM's pretrain_
 
 _BUILT_IN = (
     "megatron_dhp.families.qwen3_vl.spec:FAMILY",
+    "megatron_dhp.families.qwen3_vl.spec:MOE_FAMILY",
+    "megatron_dhp.families.qwen3_5.spec:FAMILY",
+    "megatron_dhp.families.qwen3_5.spec:TEXT_FAMILY",
     "megatron_dhp.families.internvl.spec:FAMILY",
     "megatron_dhp.families.smolvlm.spec:FAMILY",
     "megatron_dhp.families.text.spec:FAMILY",
@@ -27,6 +30,10 @@ _ROTARY_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
 _DIMENSIONS = (
     *("num_hidden_layers", "depth", "hidden_size", "intermediate_size", "vocab_size", "max_position_embeddings"),
     *("num_attention_heads", "num_key_value_heads", "num_heads", "head_dim"),
+    *("num_experts", "num_local_experts", "num_experts_per_tok", "decoder_sparse_step"),
+    *("moe_intermediate_size", "shared_expert_intermediate_size", "full_attention_interval"),
+    *("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"),
+    "linear_conv_kernel_dim",
 )
 
 
@@ -75,11 +82,13 @@ class Family:
     name: str
     model_types: tuple[str, ...]  # the values of `model_type` in its config.json
     decoders: tuple[str, ...]  # those of its language model, whose layers must compute what Llama's or Qwen's do
+    gated: bool = False  # those are Qwen3.5's: gated delta nets and attention, zero-centred norms, partial rotary
     processor: str  # a subclass of data.processors.Processor
     tower: str | None = None  # a subclass of models.tower.VisionTower
     encoder: Callable[[Checkpoint], Encoder] | None = None  # reads the tower's dimensions, and may refuse them
     tiny: str | None = None  # a function from a model type to a models.tiny.TinyModel
     stored_prefixes: Mapping[str, str] = field(default_factory=dict)  # tensors' names: in files, and in the model
+    untrained_prefixes: tuple[str, ...] = ()  # of tensors that transformers passes over, and `export` copies
     extra_files: tuple[str, ...] = ()  # names that `export` copies besides the usual ones of tokenizers and processors
     presets: Mapping[str, Preset] = field(default_factory=dict)
     other_hosts: tuple[str, ...] = ()  # those that train it with a model of their own
@@ -133,19 +142,24 @@ def family_of(checkpoint: Checkpoint) -> Family:
         )
     text = checkpoint.text
     text.require("model_type", *family.decoders)
-    _require_plain_attention(text)
+    if family.gated:
+        _require_gated_layers(text)
+    else:
+        _require_plain_attention(text)
     text.require("hidden_act", "silu")
     text.require("attention_dropout", 0)
     rotary = text.section("rope_scaling") or text.section("rope_parameters")
     for key in ("rope_type", "type"):
         rotary.require(key, *_ROTARY_TYPES)
     for section in (text, rotary):
-        section.require("partial_rotary_factor", 1)
+        if not family.gated:
+            section.require("partial_rotary_factor", 1)
         section.number("rope_theta")
     for key in ("factor", "low_freq_factor", "high_freq_factor", "attention_factor", "beta_fast", "beta_slow"):
         rotary.number(key)
     text.number("rms_norm_eps")
     _require_dimensions(checkpoint)
+    _require_plain_experts(text)
     for section in (checkpoint.config, text):
         section.require("is_causal", True)
         if section.get("quantization_config"):  # its tensors may have the right shapes, and mean nothing unscaled
@@ -183,10 +197,10 @@ def encoder_of(checkpoint: Checkpoint) -> Encoder | None:
 
 def hosts_of(checkpoint: Checkpoint) -> tuple[str, ...]:
     """The hosts under which DHP can train this checkpoint. If there is none, the error says why."""
-    _require_plain_attention(checkpoint.text)
     try:
         return (PRETRAIN_VLM, *family_of(checkpoint).other_hosts)
     except DHPError:
+        _require_plain_attention(checkpoint.text)
         if checkpoint.text is not checkpoint.config or checkpoint.vision or checkpoint.config.get("is_encoder_decoder"):
             raise
         if "ForMaskedLM" in str(checkpoint.config.get("architectures")):  # an encoder, whose attention is not causal
@@ -205,6 +219,7 @@ def _require_dimensions(checkpoint: Checkpoint) -> None:
     text, vision = checkpoint.text, checkpoint.vision
     for section, whole, part in (
         (text, "num_attention_heads", "num_key_value_heads"),
+        (text, "linear_num_value_heads", "linear_num_key_heads"),
         (vision, "hidden_size", "num_attention_heads"),
         (vision, "hidden_size", "num_heads"),
     ):
@@ -212,6 +227,36 @@ def _require_dimensions(checkpoint: Checkpoint) -> None:
             raise DHPError(
                 f"{section.source}: {section.prefix}{part} is {section[part]}, which does not divide {whole} "
                 f"{section[whole]}; correct the file"
+            )
+
+
+def _require_plain_experts(text: ConfigSection) -> None:
+    """Refuse experts that Megatron's cannot stand in for."""
+    if not (experts := text.count("num_experts", "num_local_experts", default=0)):
+        return
+    text.require("attention_bias", False)  # Megatron's switch for it would give the routers one too
+    fewest = 1 if text.get("model_type") == "qwen3_moe" and not text.get("norm_topk_prob") else 2
+    if not fewest <= (chosen := text.get("num_experts_per_tok", fewest)) <= experts:
+        raise DHPError(
+            f"{text.source}: {text.prefix}num_experts_per_tok is {chosen}, and this router can be trained with "
+            f"{fewest} to {experts}; correct the file"
+        )
+    if text.get("router_aux_loss_coef") != 0:
+        text.number("router_aux_loss_coef")
+
+
+def _require_gated_layers(text: ConfigSection) -> None:
+    text.require("attention_bias", False)
+    kinds, known = text.get("layer_types", []), ("linear_attention", "full_attention")
+    if not isinstance(kinds, list) or any(kind not in known for kind in kinds):
+        raise DHPError(f"{text.source}: {text.prefix}layer_types is {kinds!r:.60}; list only {' and '.join(known)}")
+    for section in (text, text.section("rope_scaling"), text.section("rope_parameters")):
+        share = section.number("partial_rotary_factor")
+        width = int(text.count("head_dim", default=256) * (share or 1))
+        if share and (share > 1 or width < 2 or width % 2):
+            raise DHPError(
+                f"{text.source}: {section.prefix}partial_rotary_factor is {share}; give a share of head_dim that is "
+                "a whole number of pairs"
             )
 
 

@@ -10,7 +10,7 @@ from megatron_dhp import registry
 from megatron_dhp.config.dhp import DHPConfig, add_dhp_arguments
 from megatron_dhp.config.lora import LoRASettings, add_lora_arguments, lora_settings
 from megatron_dhp.config.refusals import Refusal, Spelling, flag
-from megatron_dhp.config.rules import freezing_refusals, idle_planner_settings, validate
+from megatron_dhp.config.rules import freezing_refusals, idle_planner_settings, sharing_refusals, validate
 from megatron_dhp.config.unsupported import UNSUPPORTED, UNSUPPORTED_CHOICES, UNSUPPORTED_IN_SCRIPTS
 from megatron_dhp.data.settings import DataSettings, add_data_arguments
 from megatron_dhp.errors import DHPError
@@ -41,6 +41,9 @@ def main(argv: Sequence[str]) -> int:
     lora = lora_settings(args, has_encoder=has_encoder)
     if checkpoint and lora.targets:
         _check_lora_targets(lora, args.hf_model)
+    if checkpoint:
+        gated = registry.family_of(checkpoint).gated
+        Spelling.of_arguments(args).refuse(sharing_refusals(args, args.world_size, has_delta_nets=gated))
     Spelling.of_arguments(args).refuse(freezing_refusals(args, has_encoder=has_encoder))
     print(f"ok: these flags meet every rule{' of --dhp' if dhp.enabled else ''}")
     if dhp.enabled and args.attention_dropout is None and not args.hf_model:
@@ -80,6 +83,7 @@ def _take_dimensions(args: argparse.Namespace, checkpoint: Checkpoint) -> None:
         "num_layers": checkpoint.text.count("num_hidden_layers"),
         "num_attention_heads": checkpoint.text.count("num_attention_heads"),
         "num_query_groups": checkpoint.text.count("num_key_value_heads", "num_attention_heads"),
+        "num_experts": checkpoint.text.count("num_experts", "num_local_experts", default=0),
     }
     Spelling.of_arguments(args).refuse(
         Refusal(name, getattr(args, name), f"but the checkpoint in {{hf_model}} has {count}", "drop it, or its recipe")
@@ -87,6 +91,10 @@ def _take_dimensions(args: argparse.Namespace, checkpoint: Checkpoint) -> None:
         if getattr(args, name) not in (None, count)
     )
     vars(args).update(dimensions, group_query_attention=True)
+    args.moe_ffn_hidden_size = checkpoint.text.count("moe_intermediate_size", default=0)
+    args.linear_num_key_heads = checkpoint.text.count("linear_num_key_heads", default=0)
+    if args.moe_router_load_balancing_type in (None, "aux_loss", ["aux_loss"]):
+        args.moe_router_load_balancing_type = "none"  # transformers' loss takes its place, for each sample by itself
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -109,6 +117,8 @@ def _parser() -> argparse.ArgumentParser:
         "tensor-model-parallel-size",
         "pipeline-model-parallel-size",
         "context-parallel-size",
+        "expert-model-parallel-size",
+        "expert-tensor-parallel-size",
         "tensor-parallel-num-weight-shards",
         "num-layers",
         "num-attention-heads",

@@ -17,6 +17,7 @@ from megatron_dhp.config.values import LARGEST_COUNT, Count, wanted
 COMM_TYPES = ("p2p", "all_gather", "a2a", "a2a+p2p")
 HIERARCHICAL = "a2a+p2p"
 _TP, _PP, _CP = "tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"
+_EP, _ETP = "expert_model_parallel_size", "expert_tensor_parallel_size"
 _TYPE, _SIZES = "cp_comm_type", "hierarchical_context_parallel_sizes"
 _LARGEST_SUGGESTED_A2A = 128
 _OWN_MEMORY_SETTINGS = (
@@ -69,6 +70,29 @@ def freezing_refusals(settings: object, *, has_encoder: bool) -> Iterator[Refusa
     elif keeps_optimizer and _size(settings, "pipeline_model_parallel_size") > 1:
         reason = "which leaves the later pipeline stages without an optimizer, and Megatron cannot checkpoint that"
         yield Refusal(frozen, True, reason, "add {no_save_optim} {no_load_optim}, or use TP in place of PP")
+
+
+def sharing_refusals(settings: object, world_size: int | None, *, has_delta_nets: bool) -> Iterator[Refusal]:
+    """The rules of pretrain_vlm.py on how ranks share its checkpoint's experts and delta nets."""
+    if any(_parallel_sizes(settings, world_size)):
+        return
+    tp, ep, experts = _size(settings, _TP), _size(settings, _EP), getattr(settings, "num_experts", None)
+    etp = tp if getattr(settings, _ETP, None) is None else _size(settings, _ETP)
+    if not (_is_count(ep) and _is_count(etp)):
+        yield Refusal(*((_ETP, etp) if _is_count(ep) else (_EP, ep)), remedy=f"give {wanted(Count)}")
+    elif ep > 1 and not experts:
+        yield Refusal(_EP, ep, "but the model in {hf_model} has no experts", "drop it")
+    elif experts:
+        if experts % ep:
+            yield Refusal(_EP, ep, f"which does not divide the {experts} experts", "use a divisor")
+        if (width := getattr(settings, "moe_ffn_hidden_size", None)) and width % etp:
+            yield Refusal(_ETP, etp, f"which does not divide an expert's width of {width}", "use a divisor")
+        if world_size and world_size % (ep * etp * (pp := _size(settings, _PP))):
+            reason = f"and {world_size} ranks cannot be divided by that x {{{_ETP}}} {etp} x {{{_PP}}} {pp}"
+            yield Refusal(_EP, ep, reason, "change a size or the number of ranks")
+    heads = getattr(settings, "linear_num_key_heads", None)
+    if has_delta_nets and heads and heads % tp:
+        yield Refusal(_TP, tp, f"which does not divide the {heads} key heads of the delta nets", "use a divisor")
 
 
 def idle_planner_settings(dhp: DHPConfig) -> Iterator[Refusal]:

@@ -82,7 +82,7 @@ def _in_megatron(model: str, examples: list[_Example], folder: Path, ranks: int,
     ours = [
         *("--dhp", "--dhp-cpu", "--dhp-solver", "static", "--dhp-static-degree", max(1, ranks // math.prod(sizes))),
         *("--hf-model", model, "--data-path", manifest, "--index-cache", folder / "index", "--dhp-step-log", log),
-        *("--global-batch-size", len(examples), "--train-iters", 1, "--lr", 0),
+        *("--global-batch-size", len(examples), "--train-iters", 1, "--lr", 0, "--moe-aux-loss-coeff", 0),
     ]
     train_locally([*map(str, ours), *flags], ranks, folder / "output.txt")
     step = json.loads(next(read_lines(log)))
@@ -94,6 +94,7 @@ def _in_transformers(source: str, examples: list[_Example], *, sees: bool) -> St
 
     processor = (AutoProcessor if sees else AutoTokenizer).from_pretrained(source)
     model = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(source, dtype=torch.float32)
+    model.config.get_text_config().output_router_logits = False  # no balance loss, which it would weigh by the batch
     batch, loss = [_labelled(processor, *example) for example in examples], 0.0
     targets = sum(int((inputs["labels"] != _UNSUPERVISED).sum()) for inputs in batch)
     for inputs in batch:

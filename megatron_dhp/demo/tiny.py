@@ -61,7 +61,7 @@ def write_tiny_model(
         with write_output(Path(folder, name), kind) as file:
             file.write(text)
     if weights:
-        _write_weights(Path(folder), has_tower, seed)
+        _write_weights(Path(folder), has_tower, seed, tiny.weight_ranges)
     return Path(folder)
 
 
@@ -91,7 +91,7 @@ def _tokenizer(special: Sequence[str]) -> "Tokenizer":
     return tokenizer
 
 
-def _write_weights(folder: Path, has_tower: bool, seed: int) -> None:
+def _write_weights(folder: Path, has_tower: bool, seed: int, ranges: Mapping[str, tuple[float, float]]) -> None:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -100,7 +100,9 @@ def _write_weights(folder: Path, has_tower: bool, seed: int) -> None:
         auto_model = AutoModelForImageTextToText if has_tower else AutoModelForCausalLM
         model = auto_model.from_config(AutoConfig.from_pretrained(folder))
         with torch.no_grad():
-            for parameter in model.parameters():
+            for name, parameter in model.named_parameters():
+                if bounds := ranges.get(name.rpartition(".")[2]):
+                    parameter.uniform_(*bounds)
                 # Biases and norms start out all alike, which would hide a mix-up of them from a test.
                 if parameter.min() == parameter.max():
                     parameter.add_(0.02 * torch.randn_like(parameter))

@@ -11,6 +11,7 @@ from megatron_dhp.config.rules import (
     freezing_refusals,
     idle_planner_settings,
     own_memory_setting,
+    sharing_refusals,
     static_a2a_size,
     transformer_engine_version,
     validate,
@@ -39,6 +40,11 @@ _FIXED_BY_THE_CHECKPOINT = (
     *("attention_output_gate", "squared_relu", "quick_geglu", "glu_linear_offset", "activation_func_clamp_value"),
     *("activation_func_tanh_clamp_scale", "apply_query_key_layer_scaling", "softmax_scale", "spec"),
     *("heterogeneous_layers_config_path", "init_model_with_meta_device", "fp32_residual_connection"),
+    *("moe_router_score_function", "moe_router_topk_scaling_factor", "moe_router_enable_expert_bias"),
+    *("moe_router_num_groups", "moe_router_group_topk", "moe_router_force_load_balancing", "moe_router_force_biased"),
+    *("moe_apply_probs_on_input", "moe_latent_size", "moe_num_hash_layers", "moe_shortcut_connection"),
+    *("moe_single_grouped_weight", "moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size"),
+    *("linear_attention_freq", "experimental_attention_variant"),
 )
 
 
@@ -60,6 +66,9 @@ def add_vlm_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParse
         micro_batch_size=1,
         attention_dropout=0.0,
         hidden_dropout=0.0,
+        moe_aux_loss_coeff=None,  # the checkpoint's
+        moe_token_dispatcher_type="alltoall",
+        moe_grouped_gemm=transformer_engine_version() is not None,
         eval_iters=None,
         log_interval=1,
         save_interval=1000,  # and at the end; megatron-core 0.17 refuses --save without one
@@ -121,6 +130,23 @@ def set_model_arguments(
         )
 
 
+def set_expert_arguments(args: argparse.Namespace, description: ModelDescription) -> float:
+    """Return the weight of transformers' balance loss, which takes the place of Megatron's `aux_loss`."""
+    if args.moe_aux_loss_coeff is None:
+        args.moe_aux_loss_coeff = description.text.router_aux_loss_coef if description.sparse_layers else 0.0
+    if not description.sparse_layers:
+        return 0.0
+    args.sequence_parallel |= args.tensor_model_parallel_size > 1  # Megatron's experts need it under TP
+    args.moe_grouped_gemm &= args.transformer_impl != "local"
+    if args.moe_router_load_balancing_type not in ("aux_loss", ["aux_loss"]):
+        return 0.0
+    weights = args.moe_aux_loss_coeff if isinstance(args.moe_aux_loss_coeff, list) else [args.moe_aux_loss_coeff]
+    if len(weights) > 1 or not 0 <= weights[0] < math.inf:
+        raise DHPError(f"--moe-aux-loss-coeff is {' '.join(map(str, weights))}: give one number, 0 or more.")
+    args.moe_router_load_balancing_type = "none"
+    return weights[0]
+
+
 def require_schedule(args: argparse.Namespace) -> None:
     if args.skip_train:
         return
@@ -138,6 +164,9 @@ def set_parallel_arguments(args: argparse.Namespace) -> int:
     # The model always runs on DHP's attention, so the rules of --dhp hold and Transformer Engine's do not.
     args.dhp = True
     validate(args, DHPConfig.from_arguments(args), world_size=args.world_size)
+    Spelling.of_arguments(args).refuse(
+        sharing_refusals(args, args.world_size, has_delta_nets=bool(args.linear_attention_freq))
+    )
     Spelling.of_arguments(args).refuse(idle_planner_settings(given))
     if not given.enabled:
         args.dhp_solver, args.dhp_static_degree = "static", args.context_parallel_size

@@ -17,13 +17,14 @@ from torch import Tensor
 from megatron_dhp.data.corpus_steps import CorpusSteps
 from megatron_dhp.data.processors import Processor, load_processor
 from megatron_dhp.data.settings import DataSettings
-from megatron_dhp.engine.model import model_shape
+from megatron_dhp.engine.model import ModelChunk, language_model_of, model_shape
 from megatron_dhp.errors import DHPError
 from megatron_dhp.finetune.arguments import (
     add_vlm_arguments,
     lora_of,
     open_model,
     require_schedule,
+    set_expert_arguments,
     set_model_arguments,
     set_parallel_arguments,
     tuning_of,
@@ -58,6 +59,7 @@ class FineTuning:
     stored: StoredWeights | None
     tuning: Tuning
     lora: LoRA | None
+    balance_weight: float
     processor: Processor
     shape: ModelShape
     sources: Mapping[str, CorpusSteps]  # by split
@@ -78,9 +80,12 @@ class FineTuning:
                 padded_vocab_size=args.padded_vocab_size,
                 tuning=self.tuning,
                 planning_shape=self.shape,
+                balance_weight=self.balance_weight,
                 **placement,
             )
-        seeded = partial(seeded_weights, seed=args.seed, deviation=args.init_method_std)
+        seeded = partial(
+            seeded_weights, seed=args.seed, deviation=args.init_method_std, zero_centred=self.description.family.gated
+        )
         fill_parameters(model, self.stored or seeded, with_tower=self.stored is not None)
         if self.lora:
             add_adapters(model, self.lora, args.seed)
@@ -116,6 +121,7 @@ def open_fine_tuning(
     set_model_arguments(args, parser, description)
     lora = lora_of(args, description, stored)
     tuning, planned = tuning_of(args, description, lora), args.dhp
+    balance_weight = set_expert_arguments(args, description)
     longest = set_parallel_arguments(args)
     set_evaluation_arguments(args)
     require_schedule(args)
@@ -142,6 +148,7 @@ def open_fine_tuning(
         stored=stored,
         tuning=tuning,
         lora=lora,
+        balance_weight=balance_weight,
         processor=processor,
         shape=shape,
         sources=sources,
@@ -157,14 +164,15 @@ def _shape(
     if description.encoder:
         trainable, recompute = not tuning.freeze_encoder, tuning.recompute_encoder
         vision = vision_shape(description.encoder, frame_patches, trainable=trainable, recompute=recompute)
-    config = argparse.Namespace(**vars(args), gated_linear_unit=True)
+    config = argparse.Namespace(**vars(args), gated_linear_unit=True, num_moe_experts=args.num_experts)
     shape = model_shape(config, args.padded_vocab_size, trainable=not tuning.freeze_language, vision=vision)
     lora_weights = lora.weights(description) if lora else 0
     return replace(shape, fused_layers=args.transformer_impl == "transformer_engine", lora_weights=lora_weights)
 
 
-def forward_step(batches: object, model: VisionLanguageModel) -> tuple[Tensor, Callable[..., object]]:
-    batch = require_batch()
+def forward_step(batches: object, model: ModelChunk) -> tuple[Tensor, Callable[..., object]]:
+    batch, unwrapped = require_batch(), language_model_of(model)
+    balance = unwrapped.balance_loss(batch.pack)
     output = model(
         batch.tokens,
         batch.position_ids,
@@ -173,11 +181,15 @@ def forward_step(batches: object, model: VisionLanguageModel) -> tuple[Tensor, C
         route=batch.route,
         pixels=batch.pixels,
         always_encode=batch.uses_all_parameters,
+        balance=balance,
     )
-    return output, partial(_loss, batch.loss_mask)
+    settle = partial(balance.settle, batch.loss_mask, batch.group, unwrapped.pg_collection.tp) if balance else None
+    return output, partial(_loss, batch.loss_mask, settle)
 
 
-def _loss(mask: Tensor, losses: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+def _loss(
+    mask: Tensor, settle_balance: Callable[[], Tensor] | None, losses: Tensor
+) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
     total, count = losses.float().masked_fill(mask == 0, 0).sum(), mask.sum()
     if get_args().check_for_nan_in_loss_and_grad:
         get_rerun_state_machine().validate_result(
@@ -187,7 +199,8 @@ def _loss(mask: Tensor, losses: Tensor) -> tuple[Tensor, Tensor, dict[str, Tenso
             tolerance=0.0,
             fatal=True,
         )
-    return total, count.int(), {"lm loss": torch.stack([total.detach(), count])}
+    sums = {"lm loss": total.detach(), **({"load_balancing_loss": settle_balance()} if settle_balance else {})}
+    return total, count.int(), {name: torch.stack([value, count]) for name, value in sums.items()}
 
 
 def pretrain() -> None:

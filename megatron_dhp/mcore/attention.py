@@ -15,6 +15,7 @@ from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor, nn
 
 from megatron_dhp.errors import DHPError
+from megatron_dhp.mcore.balance import BalanceLoss
 from megatron_dhp.runtime.attention import AttentionPack, KeptAttention, packed_attention
 from megatron_dhp.runtime.delta.exchange import Arrivals
 from megatron_dhp.runtime.device import upload
@@ -44,6 +45,7 @@ class PlannedPack(PackedSeqParams):
     angles: Tensor | None = None  # [rows, 1, 1, head_dim], from a model that makes its own rotary angles
     padding: Tensor | None = None  # bool [rows]
     sequences: PackSequences | None = None
+    balance: BalanceLoss | None = None  # from a model whose experts have transformers' balance loss
     recompute: int = 0  # layers of the whole model
     kept: KeptAttention | None = None  # in the copy that a recomputed layer gets
     arrivals: Arrivals | None = None  # likewise, for a gated delta net

@@ -34,6 +34,8 @@ def prepare_experts(config: TransformerConfig, language_models: Sequence[GPTMode
             "the allgather token dispatcher needs as many tokens on every rank, and a plan gives each its own "
             "number: set moe_token_dispatcher_type to alltoall."
         )
+    if config.expert_tensor_parallel_size != config.tensor_model_parallel_size:
+        _require_own_reduction(config, language_models)
     patches.apply([*_HOOKS, *older_core.ROUTER_HOOKS])
     for model in language_models:
         model.decoder.register_forward_pre_hook(_mask_padding, with_kwargs=True)
@@ -41,6 +43,17 @@ def prepare_experts(config: TransformerConfig, language_models: Sequence[GPTMode
             for router in (module for module in layer.modules() if isinstance(module, TopKRouter)):
                 layer.register_forward_pre_hook(partial(_note_pack, router), with_kwargs=True)
                 layer.register_forward_hook(partial(_note_pack_again_in_backward, router))
+
+
+def _require_own_reduction(config: TransformerConfig, language_models: Sequence[GPTModel]) -> None:
+    """Without expert parallelism, older versions sum experts' gradients over the dense layers' replicas."""
+    parameters = (entry for model in language_models for entry in model.named_parameters())
+    if any(".experts." in name and getattr(parameter, "allreduce", True) for name, parameter in parameters):
+        raise DHPError(
+            f"expert_tensor_parallel_size is {config.expert_tensor_parallel_size} and tensor_model_parallel_size "
+            f"{config.tensor_model_parallel_size}, and this megatron-core would then sum the experts' gradients over "
+            "the wrong ranks: make them equal, or set expert_model_parallel_size above 1."
+        )
 
 
 # Megatron hands a router no pack, and recomputes it after later micro-batches have passed through.
@@ -96,6 +109,15 @@ def _balance(
     return _attach(router, probs, name, weight, (scores.float() * load[of_row]).sum(dim=1))
 
 
+def _route(
+    original: Callable[..., tuple[Tensor, Tensor]], router: TopKRouter, logits: Tensor, *args: object, **kwargs: object
+) -> tuple[Tensor, Tensor]:
+    probs, chosen = original(router, logits, *args, **kwargs)
+    if router in _pack_at and (balance := _pack_at[router].balance):
+        probs = balance.attach(probs, logits, router.topk, _sequences_at(router)[1])
+    return probs, chosen
+
+
 def _z_loss(
     original: Callable[..., Tensor], router: TopKRouter, logits: Tensor, *args: object, **kwargs: object
 ) -> Tensor:
@@ -133,5 +155,6 @@ _HOOKS = (
         _BY_PLAN,
         _BALANCE,
     ),
+    Hook(f"{_ROUTER}.routing", _route, "it has no balance loss over all layers", ("logits",)),
     Hook(f"{_ROUTER}.apply_z_loss", _z_loss, "it would log an idle rank's loss as 0", ("logits",)),
 )

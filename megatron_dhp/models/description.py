@@ -70,6 +70,11 @@ class ModelDescription:
         return getattr(self.text, "head_dim", None) or self.text.hidden_size // self.text.num_attention_heads
 
     @property
+    def rotary_width(self) -> int:
+        """The first channels of a head, which positions turn."""
+        return int(self.head_dim * self.text.rope_parameters.get("partial_rotary_factor", 1))
+
+    @property
     def tied(self) -> bool:
         return bool(self.config.tie_word_embeddings)
 
@@ -165,21 +170,21 @@ class ModelDescription:
         """The angle a position of each pair of channels, and the factor by which rotation lengthens them."""
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-        rotary, width = self.text.rope_parameters, self.head_dim
+        rotary, width = self.text.rope_parameters, self.rotary_width
         if rotary["rope_type"] != "default":
             return ROPE_INIT_FUNCTIONS[rotary["rope_type"]](self.text)
         return 1.0 / rotary["rope_theta"] ** (torch.arange(0, width, 2, dtype=torch.float32) / width), 1.0
 
     def rotary_axes(self) -> np.ndarray:
         """Which axis of the positions turns each pair of channels."""
-        return (self.tower or VisionTower).rotary_axes(self.config, self.head_dim // 2)
+        return (self.tower or VisionTower).rotary_axes(self.config, self.rotary_width // 2)
 
     def megatron_arguments(self) -> dict[str, object]:
         text = self.text
         return {
             "num_layers": text.num_hidden_layers,
             "hidden_size": text.hidden_size,
-            "ffn_hidden_size": text.intermediate_size,
+            "ffn_hidden_size": getattr(text, "intermediate_size", None) or text.moe_intermediate_size,
             "num_attention_heads": text.num_attention_heads,
             "group_query_attention": True,
             "num_query_groups": text.num_key_value_heads,
@@ -193,8 +198,35 @@ class ModelDescription:
             "qk_layernorm": self.layers_have("self_attn.q_norm.weight"),
             "position_embedding_type": "rope",
             "rotary_base": int(text.rope_parameters["rope_theta"]),
-            "rotary_percent": 1.0,
+            "rotary_percent": self.rotary_width / self.head_dim,
             "rotary_interleaved": False,
             "untie_embeddings_and_output_weights": not self.tied,
-            "num_experts": None,
+            **(self._expert_arguments() if self.sparse_layers else {"num_experts": None}),
+            **(self._gated_arguments() if self.family.gated else {}),
         }
+
+    def _expert_arguments(self) -> dict[str, object]:
+        text, shared = self.text, self.layers_have("mlp.shared_expert_gate.weight")
+        router = next(module for name, module in self._shared_empty_model.named_modules() if name.endswith("mlp.gate"))
+        return {
+            "num_experts": text.num_experts,
+            "moe_router_topk": text.num_experts_per_tok,
+            "moe_ffn_hidden_size": text.moe_intermediate_size,
+            "moe_layer_freq": self._pattern(self.sparse_layers),
+            # Some of transformers' routers make the chosen probabilities sum to 1 whatever the config says.
+            "moe_router_pre_softmax": not getattr(router, "norm_topk_prob", True),
+            "moe_shared_expert_intermediate_size": text.shared_expert_intermediate_size if shared else None,
+            "moe_shared_expert_gate": shared,
+        }
+
+    def _gated_arguments(self) -> dict[str, object]:
+        sizes = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
+        return {
+            "layernorm_zero_centered_gamma": True,
+            "attention_output_gate": True,
+            "linear_attention_freq": self._pattern(self.delta_layers),
+            **{f"linear_{size}": getattr(self.text, f"linear_{size}") for size in sizes},
+        }
+
+    def _pattern(self, layers: list[int]) -> list[int]:
+        return [int(layer in layers) for layer in range(self.text.num_hidden_layers)]

@@ -16,6 +16,7 @@ from megatron_dhp.errors import DHPError
 from megatron_dhp.models.adapter_export import PEFT_CONFIG, TrainedAdapters, holds_adapters
 from megatron_dhp.models.description import HEAD, ModelDescription
 from megatron_dhp.models.megatron_checkpoint import read_parameters
+from megatron_dhp.models.sources import as_in_source
 from megatron_dhp.models.weights import split_parameter
 from megatron_dhp.outputs import write_failure
 
@@ -49,7 +50,7 @@ def export(checkpoint: Path, source: str, output: Path, dtype: torch.dtype | Non
             description = description.with_tied_embeddings("output_layer.weight" not in parameters)
             tensors = _split_all(parameters, description, dtype)
         count = len(tensors)
-        _save(_assemble(description, tensors, checkpoint), draft)
+        _save(_assemble(description, tensors, checkpoint), description, draft)
         _write_copies(copies, draft)
     return count
 
@@ -116,14 +117,15 @@ def _assemble(description: ModelDescription, tensors: dict[str, Tensor], checkpo
     return model
 
 
-def _save(model: "PreTrainedModel", folder: Path) -> None:
+def _save(model: "PreTrainedModel", description: ModelDescription, folder: Path) -> None:
     from transformers.utils import logging
 
+    tensors = as_in_source(description, model.state_dict())
     with _writing_weights(folder, _CONFIG), ExitStack() as afterwards:
         if logging.is_progress_bar_enabled():  # a bar would stand before the one line of an error
             logging.disable_progress_bar()
             afterwards.callback(logging.enable_progress_bar)
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, state_dict=tensors, save_original_format=tensors is None)
 
 
 @contextmanager

@@ -18,6 +18,8 @@ _LATEST, _CONTENTS = "latest_checkpointed_iteration.txt", ".metadata"
 _ITERATION = re.compile(r"iter_([0-9]+)")
 _MODEL_KEY = re.compile(r"(adapters|tower|embedding|decoder|output_layer)\.")
 _STACKED_KEY = re.compile(r"decoder\.layers\.(\D.*)")
+_IN_SECTIONS = re.compile(r"(.+\.self_attention\.(?:in_proj|conv1d)\.weight)\.query")
+_SECTIONS = ("query", "key", "value", "z", "beta", "alpha")  # in which Megatron stores a delta net's products
 _TABLE_OF_CONTENTS = {
     "torch.distributed.checkpoint.metadata": (
         *("Metadata", "TensorStorageMetadata", "BytesStorageMetadata", "ChunkStorageMetadata"),
@@ -81,10 +83,14 @@ def read_parameters(folder: Path) -> dict[str, Tensor]:
         ) from error
     parameters: dict[str, Tensor] = {}
     for key, tensor in stored.items():
+        key = key.replace(".experts.experts.", ".experts.")  # all of a layer's experts, in one stack
         if stacked := _STACKED_KEY.fullmatch(key):
             parameters |= {f"decoder.layers.{n}.{stacked[1]}": layer for n, layer in enumerate(tensor)}
         else:
             parameters[key] = tensor
+    for name in [found[1] for found in map(_IN_SECTIONS.fullmatch, parameters) if found]:
+        sections = [f"{name}.{section}" for section in _SECTIONS]
+        parameters[name] = torch.cat([parameters.pop(section) for section in sections if section in parameters])
     return parameters
 
 

@@ -2,7 +2,9 @@
 
 import hashlib
 import zlib
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +12,9 @@ from torch import Tensor
 from megatron_dhp.errors import DHPError
 from megatron_dhp.hf_checkpoint import Checkpoint
 from megatron_dhp.models.description import HEAD, ModelDescription
+from megatron_dhp.models.expert_files import ExpertLayout, is_stack, names_apart
 
+_Places = dict[str, tuple[Any, str]]  # by a tensor's plain name: its open file, and its key there
 _ROWS_AT_ONCE = 4096
 _STRETCHES, _STRETCH = 16, 4096  # what a fingerprint reads of a larger tensor, so that it takes seconds
 _FULL_TYPES = ("F16", "BF16", "F32", "F64")
@@ -18,8 +22,7 @@ _FULL_TYPES = ("F16", "BF16", "F32", "F64")
 
 def weight_files(checkpoint: Checkpoint) -> list[Path]:
     """Find or download the weights. Only safetensors are taken, which hold no code."""
-    index = checkpoint.json("model.safetensors.index.json").section("weight_map")
-    names = sorted({str(name) for name in index.values()}) or ["model.safetensors"]
+    names = _file_names(checkpoint)
     checkpoint.fetch(names)
     for name in names:
         if not (checkpoint.folder / name).is_file():
@@ -30,22 +33,58 @@ def weight_files(checkpoint: Checkpoint) -> list[Path]:
     return [checkpoint.folder / name for name in names]
 
 
+def _file_names(checkpoint: Checkpoint, holding: tuple[str, ...] = ("",)) -> list[str]:
+    """Those that may hold tensors whose names have one of these parts."""
+    index = checkpoint.json("model.safetensors.index.json").section("weight_map")
+    names = {str(name) for key, name in index.items() if any(part in key for part in holding)}
+    return sorted(names) if index else ["model.safetensors"]
+
+
+def _open_tensors(paths: Iterable[Path], description: ModelDescription) -> _Places:
+    from safetensors import SafetensorError, safe_open
+
+    places: _Places = {}
+    for path in paths:
+        try:
+            file = safe_open(path, framework="pt")
+        except SafetensorError as error:
+            raise DHPError(f"{path} is not a whole safetensors file ({error}): download it again.") from error
+        places |= {description.plain_name(key): (file, key) for key in file.keys()}  # noqa: SIM118
+    return places
+
+
+def _expert_layout(places: _Places, description: ModelDescription) -> ExpertLayout:
+    stacks = {name: tuple(file.get_slice(key).get_shape()) for name, (file, key) in places.items() if is_stack(name)}
+    return ExpertLayout.of(stacks, description.shapes)
+
+
+def as_in_source(description: ModelDescription, tensors: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
+    """A model's tensors with their experts laid out as in its checkpoint's files, and with those files' untrained ones.
+
+    Servers read each model type in its published layout. None if the files have neither, or are not there.
+    """
+    checkpoint, untrained = description.checkpoint, description.family.untrained_prefixes
+    wanted = (*untrained, *(f"layers.{layer}.mlp.experts." for layer in description.sparse_layers[:1]))
+    names = _file_names(checkpoint, wanted) if wanted else []
+    checkpoint.fetch(names)
+    places = _open_tensors(filter(Path.is_file, (checkpoint.folder / name for name in names)), description)
+    if not places:
+        return None
+    layout = _expert_layout(places, description)
+    copied = {key: file.get_tensor(key) for name, (file, key) in places.items() if name.startswith(untrained)}
+    return {key: part for name, tensor in tensors.items() for key, part in layout.stored(name, tensor).items()} | copied
+
+
 class StoredWeights:
     """Reads a checkpoint's tensors by their plain names. The files are mapped, so a rank reads only those it needs."""
 
     def __init__(self, description: ModelDescription) -> None:
-        from safetensors import SafetensorError, safe_open
-
         self._source, self._embedding, self._tied = description.checkpoint.name, description.embedding, description.tied
-        self._places = {}
-        for path in weight_files(description.checkpoint):
-            try:
-                file = safe_open(path, framework="pt")
-            except SafetensorError as error:
-                raise DHPError(f"{path} is not a whole safetensors file ({error}): download it again.") from error
-            self._places.update({description.plain_name(key): (file, key) for key in file.keys()})  # noqa: SIM118
+        self._places = _open_tensors(weight_files(description.checkpoint), description)
+        self._layout = _expert_layout(self._places, description)
         for name, shape in description.shapes.items():  # all of them now, so that every pipeline stage refuses alike
-            self._require(name, shape)
+            for stored in (self._layout.stored_shapes(name, shape) if is_stack(name) else {name: shape}).items():
+                self._require(*stored)
 
     def has_own_head(self) -> bool:
         """Whether the output matrix is unlike the embedding. Transformers then unties them, whatever the config."""
@@ -66,8 +105,18 @@ class StoredWeights:
         return digest.hexdigest()[:32]
 
     def __call__(self, name: str, shape: tuple[int, ...], expert: int | None = None) -> Tensor:
-        file, key = self._places[self._require(name, shape)]
-        return file.get_tensor(key) if expert is None else file.get_slice(key)[expert]
+        if not is_stack(name):
+            file, key = self._places[self._require(name, shape)]
+            return file.get_tensor(key)
+        if expert is None:
+            return torch.stack([self(name, shape, each) for each in range(shape[0])])
+        if self._layout is ExpertLayout.APART:
+            return torch.cat(
+                [file.get_tensor(key) for file, key in map(self._places.__getitem__, names_apart(name, expert))]
+            )
+        file, key = self._places[name]
+        matrix = file.get_slice(key)[expert]
+        return matrix.T if self._layout is ExpertLayout.TRANSPOSED else matrix
 
     def _require(self, name: str, shape: tuple[int, ...]) -> str:
         """The plain name under which the files hold this tensor."""
@@ -91,12 +140,19 @@ class StoredWeights:
 
 
 def seeded_weights(
-    name: str, shape: tuple[int, ...], expert: int | None = None, *, seed: int, deviation: float
+    name: str,
+    shape: tuple[int, ...],
+    expert: int | None = None,
+    *,
+    seed: int,
+    deviation: float,
+    zero_centred: bool = False,
 ) -> Tensor:
     """Draw a random tensor. Each has a seed of its own, so the model is the same under every parallel layout."""
     if expert is not None:
         name, shape = f"{name} {expert}", shape[1:]
     if len(shape) == 1:
-        return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
+        is_offset = name.endswith("bias") or (zero_centred and ".linear_attn." not in name)
+        return torch.zeros(shape) if is_offset else torch.ones(shape)
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
     return torch.randn(shape, generator=generator) * deviation

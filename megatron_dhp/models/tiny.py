@@ -20,6 +20,12 @@ DECODER: Document = {
     "max_position_embeddings": 32768,
     "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0},
 }
+EXPERTS: Document = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 24,  # so that no matrix is square, which would hide a transposition
+    "router_aux_loss_coef": 0.001,
+}
 
 CHATML_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 CHATML_TOKENIZER: Document = {
@@ -62,3 +68,5 @@ class TinyModel:
     tokenizer_config: Document = field(default_factory=lambda: CHATML_TOKENIZER)
     chat_template: str = chatml_template()
     processor_files: Mapping[str, Document] = field(default_factory=dict)
+    # By the end of a parameter's name: where to draw it from, evenly, in place of transformers' initial values.
+    weight_ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from megatron_dhp.batch.packing import Pixels
 from megatron_dhp.batch.routing import FrameRoute
 from megatron_dhp.mcore.attention import PlannedPack
+from megatron_dhp.mcore.balance import BalanceLoss
 from megatron_dhp.mcore.features import place_features
 from megatron_dhp.models.decoder import block_spec
 from megatron_dhp.models.description import ModelDescription
@@ -39,11 +41,13 @@ class VisionLanguageModel(GPTModel):
         padded_vocab_size: int,
         tuning: Tuning,
         planning_shape: ModelShape,
+        balance_weight: float = 0.0,
         vp_stage: int | None = None,
         **placement: object,
     ) -> None:
         frequencies, amplitude = description.rotary_frequencies()
-        if amplitude != 1:  # YaRN lengthens the rotated queries and keys, which comes to the same
+        turns_all = description.rotary_width == description.head_dim
+        if amplitude != 1 and turns_all:  # YaRN lengthens the rotated queries and keys, which comes to the same
             config.softmax_scale = amplitude**2 / description.head_dim**0.5
         super().__init__(
             config,
@@ -55,12 +59,15 @@ class VisionLanguageModel(GPTModel):
             vp_stage=vp_stage,
             **placement,
         )
-        self.description, self.planning_shape = description, planning_shape
+        self.description, self.planning_shape, self._balance_weight = description, planning_shape, balance_weight
         self.levels = description.encoder.deepstack_levels if description.encoder else 0
         self.requires_grad_(not tuning.freeze_language)
         for layer in self.decoder.layers:
             if layer.layer_number <= self.levels:
                 layer.register_forward_hook(_add_deepstack)
+            if amplitude != 1 and not turns_all and layer.layer_number - 1 not in description.delta_layers:
+                lengthen = partial(_lengthen_queries, description.rotary_width, amplitude**2)
+                layer.self_attention.core_attention.register_forward_pre_hook(lengthen)
         self._received: Tensor | None = None
         # Not buffers, which Megatron would cast to 16 bits.
         self._frequencies, self._axes = frequencies, torch.from_numpy(description.rotary_axes())
@@ -79,6 +86,18 @@ class VisionLanguageModel(GPTModel):
     def set_input_tensor(self, input_tensor: Tensor | list[Tensor | None] | None) -> None:
         self._received = input_tensor[0] if isinstance(input_tensor, list) else input_tensor
 
+    def balance_loss(self, pack: PlannedPack) -> BalanceLoss | None:
+        """A new one for this pack, if the model trains with one. The last stage's caller must settle it."""
+        if not (self.training and self._balance_weight) or pack.sequences is None:
+            return None
+        return BalanceLoss(
+            self._balance_weight,
+            layers=len(self.description.sparse_layers),
+            experts=self.config.num_moe_experts,
+            of_row=pack.sequences.of_row,
+            tokens=pack.sequences.tokens,
+        )
+
     def forward(
         self,
         input_ids: Tensor,
@@ -89,6 +108,7 @@ class VisionLanguageModel(GPTModel):
         route: FrameRoute | None = None,
         pixels: Sequence[Pixels] = (),
         always_encode: bool = False,
+        balance: BalanceLoss | None = None,
     ) -> Tensor:
         """Tokens and labels are [1, rows], positions [axes, rows]. The last stage returns each row's loss.
 
@@ -98,7 +118,7 @@ class VisionLanguageModel(GPTModel):
         if self.pre_process:
             hidden, deepstack = self._embed(input_ids, route, pixels, packed_seq_params, always_encode)
         else:
-            hidden, deepstack = self._unpack_received(input_ids.shape[1])
+            hidden, deepstack = self._unpack_received(input_ids.shape[1], balance)
         layers = len(self.decoder.layers)
         output = super().forward(
             input_ids,
@@ -106,12 +126,14 @@ class VisionLanguageModel(GPTModel):
             None,
             decoder_input=hidden,
             labels=labels,
-            packed_seq_params=replace(packed_seq_params, angles=self._angles(position_ids)),
+            packed_seq_params=replace(packed_seq_params, angles=self._angles(position_ids), balance=balance),
             extra_block_kwargs={"context": deepstack if deepstack is None else deepstack[:layers]},
         )
-        if self.post_process or deepstack is None or len(deepstack) <= layers:
+        if self.post_process:
             return output
-        return torch.cat([output, deepstack[layers:].flatten(0, 1)])
+        if deepstack is not None and len(deepstack) > layers:
+            output = torch.cat([output, deepstack[layers:].flatten(0, 1)])
+        return balance.hand_on(output) if balance else output
 
     def compute_language_model_loss(self, labels: Tensor, logits: Tensor, **options: object) -> Tensor:
         """Each row's loss. The rows that pad the vocabulary for TP are no words, and take no probability."""
@@ -165,10 +187,11 @@ class VisionLanguageModel(GPTModel):
             features.register_hook(lambda grad: grad * tp_size)
         return features
 
-    def _unpack_received(self, rows: int) -> tuple[None, Tensor | None]:
+    def _unpack_received(self, rows: int, balance: BalanceLoss | None) -> tuple[None, Tensor | None]:
         received, self._received = self._received, None
         if received is None:
             raise RuntimeError("a later pipeline stage was run before set_input_tensor")
+        received = balance.take_from(received) if balance else received
         rows //= self.pg_collection.tp.size() if self.config.sequence_parallel else 1
         if len(received) == rows:
             self.decoder.set_input_tensor(received)
@@ -180,6 +203,12 @@ class VisionLanguageModel(GPTModel):
         self._frequencies, self._axes = self._frequencies.to(positions.device), self._axes.to(positions.device)
         angles = positions.expand(3, -1)[self._axes].T.float() * self._frequencies
         return torch.cat([angles, angles], dim=-1)[:, None, None]
+
+
+def _lengthen_queries(width: int, factor: float, core: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """YaRN lengthens the rotated channels alone. The queries take the keys' factor too."""
+    queries, *others = args
+    return torch.cat([queries[..., :width] * factor, queries[..., width:]], dim=-1), *others
 
 
 def _add_deepstack(layer: nn.Module, args: object, output: _LayerOutput) -> _LayerOutput | None:

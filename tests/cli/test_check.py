@@ -35,6 +35,14 @@ def test_every_model_passes_on_every_cluster(model):
         assert check(model, f"cluster-{ranks}", "ascend-910b", flags=["--world-size", ranks]) == 0
 
 
+@pytest.mark.parametrize("name", [name for name in shipped_recipes() if name.startswith(("qwen3.5", "qwen3-vl-30b"))])
+def test_a_recipe_agrees_with_its_preset_on_the_devices_that_it_asks_for(name, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    fewest = re.search(r"(\d+) or more", Path(shipped_recipes()[name]).read_text())[1]
+    assert check(name, flags=["--world-size", fewest]) == 0
+    assert "not checked" not in capsys.readouterr().out
+
+
 def test_the_rules_see_a_recipes_heads(capsys):
     assert check("qwen3-vl-8b", "static-a2a-p2p", flags=["--world-size", 16]) == 0
     assert check("internvl3-2b", "static-a2a-p2p") == 2
@@ -93,6 +101,7 @@ def test_a_bad_recipe_is_refused_with_its_place(recipe, capsys, text, message):
 
 
 QWEN3 = {"model_type": "qwen3", "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+MOE = {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2}
 
 
 @pytest.mark.parametrize(
@@ -101,8 +110,13 @@ QWEN3 = {"model_type": "qwen3", "num_hidden_layers": 2, "num_attention_heads": 4
         ({}, "--dhp --dhp-a2a-size 2 --num-layers 2", None),
         ({}, "--dhp-solver paper", "but --dhp is not given"),
         ({}, "--dhp-config model.freeze_language_model=true", "leaves nothing of the text model"),
-        ({"model_type": "qwen3_vl_moe"}, "", "which no family trains"),
+        ({"model_type": "qwen3_omni_moe"}, "", "which no family trains"),
         ({"kv_lora_rank": 8}, "", "multi-latent attention"),
+        (MOE, "--expert-model-parallel-size 2 --world-size 4 --micro-batch-size 2 --moe-aux-loss-coeff 0.1", None),
+        (MOE, "--expert-model-parallel-size 3", "does not divide the 4 experts"),
+        (MOE, "--expert-model-parallel-size 4 --world-size 6", "6 ranks cannot be divided"),
+        ({}, "--expert-model-parallel-size 2", "has no experts"),
+        ({"model_type": "qwen3_5_text", "linear_num_key_heads": 3}, "--tensor-model-parallel-size 2", "3 key heads"),
         ({}, "--dhp --dhp-a2a-size 4", "the 2 KV heads"),
         ({}, "--attention-dropout 0.1", "set it to 0"),
         ({}, "--dhp-config qwen3-vl-8b", "--num-layers is 36, but the checkpoint in --hf-model has 2"),

@@ -205,9 +205,9 @@ def test_the_summary_says_how_far_videos_were_shrunk(tmp_path, checkpoints):
 
 def test_the_command_refuses_a_model_that_training_refuses(images, checkpoints, tmp_path, capsys):
     config = shutil.copytree(checkpoints["qwen3_vl"], tmp_path / "model") / "config.json"
-    config.write_text(json.dumps({**json.loads(config.read_text()), "model_type": "qwen3_vl_moe"}))
+    config.write_text(json.dumps({**json.loads(config.read_text()), "model_type": "qwen3_omni_moe"}))
     assert main(["index", str(images), "--hf-model", str(config.parent)]) == 2
-    assert "'qwen3_vl_moe', which no family trains" in capsys.readouterr().err
+    assert "'qwen3_omni_moe', which no family trains" in capsys.readouterr().err
 
 
 def test_where_the_index_goes(images, qwen, tmp_path, monkeypatch):

@@ -65,6 +65,9 @@ TEMPLATES = {
         "One.<eot> Two. <eot>",
     ),
     "thinking": (THINKING, "One.<|im_end|><think>\n\n</think>\n\n Two. <|im_end|>"),
+    # As Qwen3.5's, whose prompt opens the block or holds an empty one.
+    "opened": (THINKING.replace("t\\n' if", "t\\n<think>\\n' if"), "One.<|im_end|>\n\n</think>\n\n Two. <|im_end|>"),
+    "closed": (THINKING.replace("t\\n' if", "t\\n<think>\\n\\n</think>\\n\\n' if"), "One.<|im_end|> Two. <|im_end|>"),
 }
 
 
@@ -115,6 +118,11 @@ def test_reasoning_is_supervised_or_the_row_is_refused(opened, tmp_path, with_te
         check_ids(corpus, 0, record["messages"])
         assert said(corpus, 0) == inline.removeprefix(opened) + "<|im_end|>"
         assert "rewrites turn 2" in problem_of(tmp_path, chat("First?", answer, "Second?", answer), processor)
+
+
+def test_reasoning_is_refused_where_the_prompt_holds_an_empty_block(tmp_path, with_template):
+    record = chat("First?", "<think>\nHm.\n</think>\n\nOne.")
+    assert "enable_thinking" in problem_of(tmp_path, record, with_template(TEMPLATES["closed"][0]))
 
 
 def test_earlier_reasoning_trains_by_the_remedy_that_its_refusal_names(tmp_path, with_template):

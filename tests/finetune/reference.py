@@ -31,7 +31,7 @@ def model_inputs(corpus, index, config):
     ]
     if config.model_type in ("idefics3", "smolvlm"):
         return inputs | ({"pixel_values": torch.cat(pixels)[None]} if pixels else {})
-    if config.model_type != "qwen3_vl":
+    if not config.model_type.startswith(("qwen3_vl", "qwen3_5")) or not hasattr(config, "vision_config"):
         return inputs | ({"pixel_values": torch.cat(pixels)} if pixels else {})
     inputs["mm_token_type_ids"] = (tokens == config.image_token_id) + 2 * (tokens == config.video_token_id)
     patch = config.vision_config.patch_size
@@ -50,6 +50,7 @@ def train_reference(folder, manifest, *, steps=STEPS, frozen=(), batches=None, w
     `adapt` changes the model in place.
     """
     model = load_model(folder).train()
+    balance_weight = getattr(model.config.get_text_config(), "router_aux_loss_coef", 0)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(not any(part in name for part in frozen))
     if adapt:
@@ -63,14 +64,18 @@ def train_reference(folder, manifest, *, steps=STEPS, frozen=(), batches=None, w
         targets = sum(int((inputs["labels"][0, 1:] != -100).sum()) for inputs in samples)
         for parameter in learning.values():
             parameter.grad = torch.zeros_like(parameter)
-        total = 0.0
+        total = balance = 0.0
         for inputs in samples:
             labels = inputs.pop("labels")  # not the model's own loss: some releases ignore num_items_in_batch
-            loss = cross_entropy(model(**inputs).logits[0, :-1], labels[0, 1:], reduction="sum") / targets
+            outputs = model(**inputs, **({"output_router_logits": True} if balance_weight else {}))
+            loss = cross_entropy(outputs.logits[0, :-1], labels[0, 1:], reduction="sum") / targets
+            total += loss.item()
+            if balance_weight:  # like its mean cross-entropy, a sample's counts by its share of the targets
+                share = outputs.aux_loss * (labels[0, 1:] != -100).sum() / targets
+                loss, balance = loss + balance_weight * share, balance + share.item()
             if loss.requires_grad:  # not so for text alone under a frozen language model
                 loss.backward()
-            total += loss.item()
-        results.append({"loss": total, "lengths": corpus.sizes(indices)[:, 0].tolist()})
+        results.append({"loss": total, "balance": balance, "lengths": corpus.sizes(indices)[:, 0].tolist()})
         if len(results) == 1:
             results[0]["gradients"] = {name.removeprefix("model."): p.grad.clone() for name, p in learning.items()}
         results[-1]["grad_norm"] = torch.nn.utils.clip_grad_norm_(learning.values(), 1.0).item()

@@ -12,6 +12,8 @@ from megatron_dhp.planner.models import load_model
         ("qwen3-vl-2b", 2.13),
         ("qwen3-vl-4b", 4.44),
         ("qwen3-vl-8b", 8.77),
+        ("qwen3-vl-30b-a3b", 31.1),
+        ("qwen3-vl-235b-a22b", 236),
         ("internvl3-2b", 2.09),
         ("internvl3-8b", 7.94),
     ],

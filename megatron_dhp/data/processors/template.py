@@ -72,11 +72,13 @@ class ChatTemplate:
             "system": self._trial("system", "user", "assistant"),
             "tool": self._trial("user", "assistant", "tool", "assistant"),
         }
+        self._earlier_opening = self._opening_of_earlier_answers(question)
         self._dropped_roles = {role for role, text in trials.items() if text == ""}
         self._takes_quoted_arguments = self._writes_quoted_arguments(question, answer)
-        # The tokens of reasoning are the author's to write, also where the prompt opens the block.
+        # The tokens of reasoning are the author's to write, also where the prompt opens or holds their block.
         framing = set(added.findall(prompt + closing + (trials["system"] or "")))
-        tokenizer.reserve(framing - {token for end in added.findall(lead) for token in (end, end.replace("/", ""))})
+        block = lead + (self._opening.removeprefix(self._earlier_opening) if self._earlier_opening else "")
+        tokenizer.reserve(framing - {token for end in added.findall(block) for token in (end, end.replace("/", ""))})
 
     def render(self, conversation: Conversation) -> list[str]:
         """The text in stretches, of which those at odd places are supervised. Reserved tokens in it are escaped."""
@@ -127,24 +129,29 @@ class ChatTemplate:
                     prompt = self._apply(messages[:place], variables, prompt=True)
                 else:  # templates cannot render a conversation of no turns
                     prompt = "".join(so_far.partition(self._opening)[:2]) if self._opening else ""
-                answer = self._find_answer(text, prompt, so_far, turn.number)
+                start, answer = self._find_answer(text, prompt, so_far, turn.number)
                 self._require_whole(turn, answer)
-                stretches += [text[done : len(prompt)], answer]
-                done = len(prompt) + len(answer)
+                stretches += [text[done:start], answer]
+                done = start + len(answer)
         return [*stretches, text[done:]]
 
-    def _find_answer(self, text: str, prompt: str, so_far: str, number: int) -> str:
-        """The answer that follows `prompt` in the whole text, provided that it stands there as at inference."""
+    def _find_answer(self, text: str, prompt: str, so_far: str, number: int) -> tuple[int, str]:
+        """Where the answer to `prompt` stands in the text, and how. Later turns may take only empty reasoning away."""
         if not so_far.startswith(prompt) or len(so_far) == len(prompt):
             raise DHPError(
                 f"the chat template does not write turn {number} after the prompt that it would have at inference: "
-                "put a user's or a tool's turn before it, and give it the reasoning that the prompt asks for"
+                "put a user's or a tool's turn before it, and give it the reasoning that the prompt asks for; "
+                '"chat_template_kwargs" may change that, as {"enable_thinking": true} does'
             )
         answer = so_far[len(prompt) :].removesuffix(self._trailer)
         if text.startswith(prompt):
             for written in (answer, answer.removeprefix(self._lead)):
                 if text.startswith(written, len(prompt)):
-                    return written
+                    return len(prompt), written
+        if self._earlier_opening:
+            context = "".join(prompt.rpartition(self._earlier_opening)[:2])
+            if text.startswith(context + (written := answer.removeprefix(self._lead))):
+                return len(context), written
         raise DHPError(
             f"the chat template rewrites turn {number} or its context once later turns follow, as by dropping its "
             'reasoning: end a sample of its own with that answer, and give it "loss": false in this one'
@@ -218,6 +225,12 @@ class ChatTemplate:
         except DHPError:
             return None
         return text if all(_TRIAL_TEXTS[role] in text for role in roles) else ""
+
+    def _opening_of_earlier_answers(self, question: _Message) -> str:
+        """Set if it is the generation prompt's start, as where only the last answer has a block of reasoning."""
+        text = (self._trial("user", "assistant", "user") or "").removeprefix(self._apply([question]))
+        opening = text.partition(_TRIAL_TEXTS["assistant"])[0]
+        return opening if self._opening.startswith(opening) and opening != self._opening else ""
 
     def _writes_quoted_arguments(self, question: _Message, answer: _Message) -> bool:
         """OpenAI's layout has a call's arguments as a string of JSON, which many templates would quote again."""

@@ -1,6 +1,16 @@
-"""A tiny Qwen3-VL."""
+"""A tiny Qwen3-VL, dense or with experts."""
 
-from megatron_dhp.models.tiny import CHATML_TOKENIZER, CHATML_TOKENS, DECODER, HIDDEN_SIZE, TinyModel, chatml_template
+from dataclasses import replace
+
+from megatron_dhp.models.tiny import (
+    CHATML_TOKENIZER,
+    CHATML_TOKENS,
+    DECODER,
+    EXPERTS,
+    HIDDEN_SIZE,
+    TinyModel,
+    chatml_template,
+)
 
 _MEDIA_TOKENS = {
     "vision_start_token": "<|vision_start|>",
@@ -9,10 +19,8 @@ _MEDIA_TOKENS = {
     "video_token": "<|video_pad|>",
 }
 _ROTARY = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
-_TOWER = {
-    "model_type": "qwen3_vl_vision",
+TOWER = {
     "depth": 3,
-    "deepstack_visual_indexes": [0, 1],
     "hidden_size": 32,
     "intermediate_size": 64,
     "num_heads": 2,
@@ -22,6 +30,7 @@ _TOWER = {
     "spatial_merge_size": 2,
     "temporal_patch_size": 2,
 }
+_TOWER = {"model_type": "qwen3_vl_vision", **TOWER, "deepstack_visual_indexes": [0, 1]}
 _PIXELS = {
     "processor_class": "Qwen3VLProcessor",
     "patch_size": 16,
@@ -57,4 +66,13 @@ def tiny_model(model_type: str) -> TinyModel:
                 "max_frames": 128,
             },
         },
+    )
+
+
+def tiny_sparse_model(model_type: str) -> TinyModel:
+    dense, tower = tiny_model("qwen3_vl"), {**_TOWER, "model_type": "qwen3_vl_moe_vision"}
+    return replace(
+        dense,
+        decoder={**dense.decoder, **EXPERTS, "model_type": "qwen3_vl_moe_text"},
+        config={"architectures": ["Qwen3VLMoeForConditionalGeneration"], "vision_config": tower},
     )

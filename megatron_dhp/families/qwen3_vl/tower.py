@@ -7,7 +7,7 @@ sizes back as it goes; here that is done on the host, once for each size.
 import math
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -30,10 +30,13 @@ from megatron_dhp.runtime.kernels.base import Block
 
 
 class Qwen3VLTower(VisionTower):
+    encoder_type: ClassVar[type[nn.Module]] = Qwen3VLVisionModel
+    default_sections: ClassVar[tuple[int, int, int]] = (24, 20, 20)  # pairs that time, height and width turn
+
     def __init__(self, config: Qwen3VLConfig, encoder: Encoder, normalize: Normalize) -> None:
         super().__init__(config, encoder, normalize)
         vision = self.hf_config.vision_config
-        self.visual = Qwen3VLVisionModel(vision)
+        self.visual: Any = self.encoder_type(vision)
         for block in self.visual.blocks:
             block.attn.forward = partial(_attend_within_frames, block.attn)
         width = vision.hidden_size // vision.num_heads // 2  # a patch's row turns half of a head, its column the rest
@@ -48,7 +51,7 @@ class Qwen3VLTower(VisionTower):
         return self.visual.blocks
 
     def projector(self) -> Sequence[nn.Module]:
-        return [self.visual.merger, self.visual.deepstack_merger_list]
+        return [self.visual.merger, *self._deepstack_mergers().values()]
 
     def forward(self, pixels: Sequence[Pixels]) -> Tensor:
         visual, patch, merge = self.visual, self.dimensions.patch, self.dimensions.merge
@@ -63,7 +66,7 @@ class Qwen3VLTower(VisionTower):
         angles = (places[:, :, None] * self.frequencies).flatten(1).repeat(1, 2)
         rotation = angles.cos(), angles.sin()
         frames = frames_of([len(geometry.places) for geometry in geometries], hidden.device)
-        mergers = dict(zip(visual.deepstack_visual_indexes, visual.deepstack_merger_list, strict=True))
+        mergers = self._deepstack_mergers()
         deepstack = []
         for number, block in enumerate(visual.blocks):
             hidden = block(hidden, cu_seqlens=None, position_embeddings=rotation, frames=frames)
@@ -71,11 +74,17 @@ class Qwen3VLTower(VisionTower):
                 deepstack.append(mergers[number](hidden))
         return torch.stack([visual.merger(hidden), *deepstack], dim=1)
 
+    def _deepstack_mergers(self) -> dict[int, nn.Module]:
+        """By the block whose output each takes."""
+        if not self.dimensions.deepstack_levels:
+            return {}
+        return dict(zip(self.visual.deepstack_visual_indexes, self.visual.deepstack_merger_list, strict=True))
+
     @classmethod
     def rotary_axes(cls, config: Qwen3VLConfig, pairs: int) -> np.ndarray:
         """Time, height and width take turns, and time has the pairs that are left."""
         axes = np.zeros(pairs, np.int64)
-        sections = config.text_config.rope_parameters.get("mrope_section", (24, 20, 20))
+        sections = config.text_config.rope_parameters.get("mrope_section", cls.default_sections)
         for axis in (1, 2):
             axes[axis : 3 * sections[axis] : 3] = axis
         return axes

@@ -1,6 +1,6 @@
-"""A tiny Llama, with Llama 3's chat format and rotary scaling, a tiny Qwen2, and a tiny Qwen3 with YaRN."""
+"""A tiny Llama, with Llama 3's chat format and rotary scaling, a tiny Qwen2, and Qwen3 with YaRN or experts."""
 
-from megatron_dhp.models.tiny import DECODER, TinyModel
+from megatron_dhp.models.tiny import DECODER, EXPERTS, TinyModel
 
 _SCALED = {"rope_theta": 10000.0, "factor": 8.0, "original_max_position_embeddings": 64}
 _LLAMA_TEMPLATE = """\
@@ -13,6 +13,9 @@ _LLAMA_TEMPLATE = """\
 
 
 def tiny_model(model_type: str) -> TinyModel:
+    if model_type == "qwen3_moe":
+        decoder = {**DECODER, **EXPERTS, "norm_topk_prob": True}
+        return TinyModel(decoder=decoder, config={"architectures": ["Qwen3MoeForCausalLM"]})
     config = {"architectures": [f"{model_type.capitalize()}ForCausalLM"]}
     if model_type == "qwen2":
         return TinyModel(decoder=DECODER, config=config)

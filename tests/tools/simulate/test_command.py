@@ -176,10 +176,14 @@ HYBRID = {**TEXT, "linear_num_key_heads": 16, "layer_types": ["linear_attention"
     ("config", "hosts", "reason"),
     [
         ({**TEXT, "model_type": "llama"}, ["pretrain_vlm.py", "pretrain_gpt.py", "Megatron-Bridge"], None),
-        ({**TEXT, "model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2}, ["gpt.py", "Bridge"], None),
+        (
+            {**TEXT, "model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2},
+            ["vlm.py", "gpt.py", "Bridge"],
+            None,
+        ),
         ({**TEXT, "model_type": "deepseek_v3", "kv_lora_rank": 64}, [], "multi-latent attention"),
-        ({"model_type": "qwen3_5", "text_config": HYBRID, "vision_config": VISION}, [], "linear attention"),
-        ({"model_type": "qwen3_vl_moe", "text_config": TEXT, "vision_config": VISION}, [], "use a dense Qwen3-VL"),
+        ({"model_type": "qwen3_5", "text_config": HYBRID, "vision_config": VISION}, ["vlm.py"], None),
+        ({"model_type": "qwen3_vl_moe", "text_config": TEXT, "vision_config": VISION}, ["vlm.py"], None),
         (
             {**TEXT, "model_type": "qwen2_vl", "vision_config": {"depth": 2, "embed_dim": 64, "patch_size": 14}},
             [],
