@@ -5,6 +5,9 @@
 #define SAVED_ROUNDS 2 /* the last ones, whose layouts are timed exactly */
 #define FIRST_SQUARINGS 6 /* the first round's power is 2 to this */
 #define FIRST_SQUARINGS_IN_PIPELINE 4
+#define FIRST_BLUR 0.3 /* of a micro-batch's mean time on a stage */
+#define BLUR_FALL 0.6  /* from one round to the next */
+#define SWAPS_TRIED 4  /* of each micro-batch's many: a swap runs the whole pipeline, and rarely helps */
 #define NEIGHBOURHOODS 6 /* a sample's partner is drawn from all samples, or the nearest half, quarter, ... */
 #define IDLE_RANKS_ODDS 4 /* one new group in this many looks for idle ranks, where it could also nest */
 #define MERGE_ODDS 4      /* one deal in this many gives all samples to one side */
@@ -248,6 +251,7 @@ static void step(Board *board, double allowance) {
     MoveKind kind = random_kind(search);
     search->effort += EFFORT_TO_PROPOSE;
     if (kind == SWAP_PHASES && board->passes) {
+        if (search->problem.layers && random_below(search, board->phase_count) >= SWAPS_TRIED) return;
         int place = random_below(search, board->phase_count);
         try_swapping_phases(board, place, random_below(search, board->phase_count), allowance);
     } else if (propose(board, &move, kind)) {
@@ -257,12 +261,15 @@ static void step(Board *board, double allowance) {
 
 /* Replaces the layout with the fastest that it meets. `heat` is how much worse a move may make it at first, as a
  * share of one group's part in the step. */
-void anneal(Search *search, Layout *layout, double effort, double heat) {
+void anneal(Search *search, Layout *layout, double effort, double heat, Judge judge) {
     Block *mark = search->scratch->newest;
     Layout trial = new_layout(search);
-    Board board = new_board(search, layout);
+    Board board = new_board(search, layout, judge);
     double hottest = heat * layout->seconds / layout->group_count;
+    double blur = board.passes && judge == BY_SLOPE ? FIRST_BLUR * layout->seconds / board.phase_count : 0;
     for (int round = 0; round < ROUNDS; round++) {
+        board.blur = blur;
+        blur *= BLUR_FALL;
         set_power(&board, (board.passes ? FIRST_SQUARINGS_IN_PIPELINE : FIRST_SQUARINGS) + round);
         double end = search->effort + effort / ROUNDS, start = search->effort;
         while (search->effort < end) {

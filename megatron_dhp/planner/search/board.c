@@ -5,8 +5,8 @@
  */
 #include "board.h"
 
-/* Micro-batches off a pipeline's critical path count a little too, so that they make room for others' samples. */
-#define OFF_PATH 0.03
+#define STIFFNESS 0.5 /* BY_SLOPE: how dearly a phase strays from where its slope was found */
+#define LENIENCE 0.005 /* BY_RANK: a move is run if by the weights it adds no more than this share of the step */
 
 static inline double power_of(const Board *board, double share) {
     if (share < board->negligible) return 0;
@@ -33,50 +33,6 @@ static void measure(Board *board, int index, Phase *phase, bool store) {
     }
     phase->seconds = phase->scale * root_of(board, phase->powers / board->search->ranks);
     board->search->effort += 50 + 4.0 * board->search->ranks;
-}
-
-static inline void add_parts(Parts *sum, Parts parts, double times) {
-    sum->seconds += times * parts.seconds;
-    sum->again += times * parts.again;
-    sum->encoder += times * parts.encoder;
-    sum->head += times * parts.head;
-}
-
-static void count_parts(Board *board, const Group *group, int sign) {
-    if (board->uneven && group->pack.count)
-        add_parts(&board->phases[group->phase].sum, parts_of(board->search, group), sign * group->degree);
-}
-
-/* The pipeline's time if each micro-batch took its phase's time on every rank. */
-static double run_pipeline(Board *board) {
-    int stages = (int)board->search->problem.pipeline_stages;
-    int *on_stage = board->latest, *of_batch = board->latest + stages, start = board->pass_count;
-    for (int k = 0; k < stages + board->phase_count; k++) board->latest[k] = start;
-    for (Phase *phase = board->phases; phase < board->phases + board->phase_count; phase++) {
-        double scale = phase->sum.seconds > 0 && phase->group_count ? phase->seconds / phase->sum.seconds : 0;
-        phase->parts = (Parts){.seconds = phase->seconds};
-        add_parts(&phase->parts, (Parts){0, phase->sum.again, phase->sum.encoder, phase->sum.head}, scale);
-    }
-    for (int k = 0; k < board->pass_count; k++) {
-        const Pass *pass = &board->passes[k];
-        int own = on_stage[pass->stage], input = of_batch[pass->batch];
-        int later = board->waited_for[k] = board->ends[own] >= board->ends[input] ? own : input;
-        board->ends[k] = board->ends[later] + pass_seconds(pass, &board->phases[board->phase_at[pass->batch]].parts);
-        on_stage[pass->stage] = of_batch[pass->batch] = k;
-    }
-    double sum = 0;
-    for (int phase = 0; phase < board->phase_count; phase++) sum += board->phases[phase].seconds;
-    board->search->effort += 6.0 * board->pass_count;
-    return board->ends[on_stage[0]] + OFF_PATH * sum / stages;
-}
-
-/* Takes the latest run as the board's, and weighs each phase by its part in the critical path. */
-static void keep_pipeline(Board *board, double seconds) {
-    board->pipeline_seconds = seconds;
-    for (int phase = 0; phase < board->phase_count; phase++)
-        board->phases[phase].weight = OFF_PATH / (double)board->search->problem.pipeline_stages;
-    for (int k = board->latest[0]; k != board->pass_count; k = board->waited_for[k])
-        board->phases[board->phase_at[board->passes[k].batch]].weight += board->passes[k].share.seconds;
 }
 
 void set_power(Board *board, int squarings) {
@@ -162,6 +118,14 @@ static bool claim_ranks(Board *board, const Move *move, int sides) {
     return true;
 }
 
+static void give_back_ranks(Board *board, const Move *move, int sides) {
+    for (int side = 0; side < sides; side++) {
+        const Group *old = &board->groups[move->ids[side]], *new = &move->groups[side];
+        if (new->pack.count) mark_ranks(board, new, -1);
+        if (old->pack.count) mark_ranks(board, old, 1);
+    }
+}
+
 static void make_move(Board *board, const Move *move, int sides) {
     for (int side = 0; side < sides; side++) board->free_count -= !board->groups[move->ids[side]].pack.count;
     for (int side = 0; side < sides; side++) {
@@ -199,10 +163,16 @@ static Undo *add_seconds(Board *board, const Group *group, double change, Undo *
 /* A running sum far from 1 has lost its precision, or will as it comes back. */
 static inline bool well_scaled(const Phase *phase) { return phase->powers > 1e-4 && phase->powers < 1e5; }
 
+/* The pipeline's time curves upward, so a slope holds only near where it was found. */
+static inline double straying(const Board *board, const Phase *phase) {
+    double on_a_stage = (phase->seconds - phase->weighed_at) / (double)board->search->problem.pipeline_stages;
+    return STIFFNESS * on_a_stage * on_a_stage / board->blur;
+}
+
 /* A move touches one phase or two. */
 void try_move(Board *board, Move *move, double allowance) {
     Search *search = board->search;
-    int sides = move->ids[1] == NONE ? 1 : 2, touched[2] = {move->groups[0].phase, move->groups[0].phase};
+    int sides = sides_of(move), touched[2] = {move->groups[0].phase, move->groups[0].phase};
     for (int side = 0; side < sides; side++) {
         Group *new = &move->groups[side];
         const Group *old = &board->groups[move->ids[side]];
@@ -239,23 +209,32 @@ void try_move(Board *board, Move *move, double allowance) {
         else
             measure(board, touched[k], phase, false), phase->powers = 0;
         growth += phase->weight * (phase->seconds - before[k].seconds);
-        if (!phase->group_count && search->problem.micro_batch_multiple > 1) growth = INFINITY;
+        if (board->blur) growth += straying(board, phase) - straying(board, &before[k]);
+        if (!phase->group_count && (search->problem.micro_batch_multiple > 1 || board->lanes)) growth = INFINITY;
     }
     /* The old critical path is still a path, so a pipeline grows by no less than that. */
-    if (board->passes && growth <= allowance) {
-        for (int side = 0; side < sides; side++) {
-            count_parts(board, &board->groups[move->ids[side]], -1);
-            count_parts(board, &move->groups[side], 1);
-        }
+    double limit = board->lanes ? LENIENCE * board->pipeline_seconds : allowance;
+    bool runs_pipeline = board->passes && !board->blur && !board->lanes;
+    for (int side = 0; side < sides && board->passes && growth <= limit; side++) {
+        count_parts(board, &board->groups[move->ids[side]], -1);
+        count_parts(board, &move->groups[side], 1);
+    }
+    if (runs_pipeline && growth <= limit) {
         pipeline_seconds = run_pipeline(board);
         growth = pipeline_seconds - board->pipeline_seconds;
     }
+    bool taken = growth <= limit && claim_ranks(board, move, sides);
+    if (taken && board->lanes && !(taken = lanes_accept(board, move, touched, phases, allowance)))
+        give_back_ranks(board, move, sides);
 
-    if (growth <= allowance && claim_ranks(board, move, sides)) {
+    if (taken) {
         make_move(board, move, sides);
         for (int k = 0; k < phases; k++)
             if (!well_scaled(&board->phases[touched[k]])) measure(board, touched[k], &board->phases[touched[k]], true);
-        if (board->passes) keep_pipeline(board, pipeline_seconds);
+        if (runs_pipeline)
+            keep_pipeline(board, pipeline_seconds);
+        else if (board->blur && ++board->moves_unweighed > board->phase_count / 2)
+            keep_pipeline(board, run_pipeline(board));
         search->effort += 60;
         return;
     }
@@ -267,20 +246,11 @@ void try_move(Board *board, Move *move, double allowance) {
     for (int k = 0; k < phases; k++) board->phases[touched[k]] = before[k];
 }
 
-void try_swapping_phases(Board *board, int place, int other, double allowance) {
-    int *at = board->phase_at, first = at[place], second = at[other];
-    at[place] = second, at[other] = first;
-    double seconds = run_pipeline(board);
-    if (seconds - board->pipeline_seconds <= allowance)
-        keep_pipeline(board, seconds);
-    else
-        at[place] = first, at[other] = second;
-}
-
-Board new_board(Search *search, const Layout *layout) {
+Board new_board(Search *search, const Layout *layout, Judge judge) {
     Arena *arena = search->scratch;
     /* A pipeline that is not full gains from a further micro-batch, so it gets an empty one to move samples to. */
-    bool spare = layout->phase_count < search->problem.pipeline_stages && search->problem.micro_batch_multiple == 1;
+    bool spare = layout->phase_count < search->problem.pipeline_stages && search->problem.micro_batch_multiple == 1 &&
+                 judge == BY_PHASE;
     int slots = search->sample_count + 1, phases = layout->phase_count + spare;
     size_t cells = (size_t)phases * (size_t)(search->ranks + 1);
     Board board = {.search = search, .phase_count = phases};
@@ -301,7 +271,6 @@ Board new_board(Search *search, const Layout *layout) {
         board.phase_at[phase] = phase;
         board.phases[phase] = (Phase){.weight = 1, .recompute = search->one_count ? 0 : NONE};
     }
-    board.uneven = search->problem.stage_layers || search->problem.most_recompute;
     for (int id = slots - 1; id >= 0; id--) {
         board.first_sample[id] = NONE;
         if (id >= layout->group_count) {
@@ -321,12 +290,8 @@ Board new_board(Search *search, const Layout *layout) {
             cell_at(&board, group->phase, group->first + rank)->seconds += group->seconds;
     }
     for (int sample = 0; sample < search->sample_count; sample++) link_sample(&board, sample, layout->group_of[sample]);
-    if (search->problem.pipeline_stages > 1 && phases % search->problem.micro_batch_multiple == 0) {
-        board.pass_count = schedule_passes(search, phases, &board.passes);
-        board.waited_for = NEW(arena, int, board.pass_count);
-        board.ends = NEW(arena, double, board.pass_count + 1);
-        board.latest = NEW(arena, int, search->problem.pipeline_stages + phases);
-    }
+    if (search->problem.pipeline_stages > 1 && phases % search->problem.micro_batch_multiple == 0) add_pipeline(&board);
+    if (board.passes && judge == BY_RANK) add_lanes(&board);
     search->effort += 1000 + 50.0 * slots + 5.0 * (double)cells;
     return board;
 }

@@ -38,7 +38,7 @@ typedef struct {
 /* The times of a pipeline's micro-batches, handed out from the longest, in the middle, toward both ends. */
 typedef struct {
     int wave; /* micro-batches that are given one time */
-    double peak, rise, fall, floor;
+    double peak, rise, fall, floor, descent;
     double earliest, latest; /* the times at the two ends so far */
     bool early;              /* the latest time handed out belongs before the others */
 } Ramp;

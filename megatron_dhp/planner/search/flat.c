@@ -1,6 +1,8 @@
 /* Builds a flat layout, one micro-batch at a time, from the largest samples down. */
 #include "build.h"
 
+#define ROOM_TO_GROW 1.3 /* a crowded micro-batch's memory over what its time needs, as packs are uneven */
+
 /* Fills one micro-batch up to a target time. Returns the time that it really takes. */
 static double build_micro_batch(Builder *builder, double target) {
     Search *search = builder->search;
@@ -113,6 +115,13 @@ static double even_target(const Builder *builder, double left, double full) {
     return left / (double)(round_up(built + (int64_t)MAX(count, 1.0), search->problem.micro_batch_multiple) - built);
 }
 
+/* The count under which memory holds this many times as much as now, or the most. */
+static int recompute_to_grow(const Builder *builder, double times) {
+    const Problem *p = &builder->search->problem;
+    double saved = (1 - p->recomputed_memory_share) / (double)p->layers; /* of a row's memory, by each layer */
+    return (int)MIN(ceil((1 - (1 - builder->crowding * saved) / times) / saved), (double)p->most_recompute);
+}
+
 /* The count for all groups of the next micro-batch. */
 static int shared_recompute(const Builder *builder) {
     Search *search = builder->search;
@@ -122,7 +131,7 @@ static int shared_recompute(const Builder *builder) {
     Group group = empty_group(search, 0, 0, degree, NONE);
     pack_add(&group.pack, largest, degree, 1);
     int needed = recompute_needed(search, group);
-    return MAX(needed, builder->recipe->crowding);
+    return MAX(needed, builder->crowding);
 }
 
 bool build_flat(Builder *builder) {
@@ -131,7 +140,7 @@ bool build_flat(Builder *builder) {
     Ramp ramp = new_ramp(search, builder->recipe);
     int *place_of = NEW(search->scratch, int, search->sample_count), first_place = 0, end_place = 0;
     for (double on_ramp = 0; builder->queue.left; layout->phase_count++) {
-        if (search->one_count) builder->recompute = builder->crowding = shared_recompute(builder);
+        builder->crowding = builder->recipe->crowding;
         double left = MAX(builder->value_left / search->ranks, 0.0), full = full_seconds(builder), target;
         double shortest = search->samples[queue_next(&builder->queue, 0)].value / search->ranks;
         if (search->problem.pipeline_stages > 1 && !builder->recipe->level) {
@@ -141,6 +150,11 @@ bool build_flat(Builder *builder) {
         } else {
             target = even_target(builder, left, full);
         }
+        if (ramp.descent && on_ramp > full) {
+            builder->crowding = recompute_to_grow(builder, ROOM_TO_GROW * on_ramp / full);
+            full = full_seconds(builder);
+        }
+        if (search->one_count) builder->recompute = builder->crowding = shared_recompute(builder);
         bool last = target > 0.9 * left;
         int placed_count = builder->placed_count;
         target = with_fixed_cost(builder, MAX(MIN(target, 1.05 * full), shortest), full);

@@ -4,6 +4,8 @@
  * the pipeline fills and drains sooner on short ones. The best profiles that long searches find rise by a factor of
  * about 1 + 2 / (p - 1) each, and end like peak * (1 - (1 - 1 / p)^k), for the k-th from the last. Interleaved stages
  * behave like two plain ones whose micro-batches are whole waves.
+ *
+ * A long sample can force a peak above what memory holds of the others. Recompute then lets its neighbours grow too.
  */
 #include "build.h"
 
@@ -29,6 +31,7 @@ Ramp new_ramp(const Search *search, const Recipe *recipe) {
         .rise = 1 + recipe->rise * 2 / (stages - 1),
         .fall = MIN(recipe->fall / stages, STEEPEST_FALL),
         .floor = recipe->floor * fixed,
+        .descent = recipe->descent,
     };
 }
 
@@ -63,9 +66,9 @@ double next_on_ramp(Ramp *ramp, double left, double shortest, double longest) {
         falling = 0;
         rising = left < FLOORS_TO_SPLIT * ramp->floor ? left : (left + ramp->floor / (ramp->rise - 1)) * shrink;
     }
-    falling = MIN(falling, MIN(ramp->latest, longest));
+    falling = MIN(falling, MIN(ramp->latest, MAX(longest, ramp->descent * ramp->latest)));
     if (ends_high) rising = MIN(rising, left * (1 - END_SHARE) * shrink);
     ramp->early = rising > falling;
     double *end = ramp->early ? &ramp->earliest : &ramp->latest;
-    return *end = MAX(MIN(MAX(rising, falling), longest), shortest);
+    return *end = MAX(MIN(MAX(rising, falling), ramp->descent ? INFINITY : longest), shortest);
 }

@@ -5,6 +5,9 @@
 
 #define FINALISTS 4
 #define FAR_FROM_BOUND 1.05
+#define LARGE_STEP 512  /* samples */
+#define RACE_SHARE 0.3  /* of the effort for a pipeline whose layers are known */
+#define RUNS_BY_RANK 50 /* for each sample; with fewer, judging by rank is not worth its cost */
 
 static double between(Search *search, double low, double high) { return low + (high - low) * random_share(search); }
 
@@ -27,6 +30,9 @@ static Recipe nth_recipe(Search *search, int number) {
         .floor = 4,
         .reach = search->node_size,
     };
+    int most = (int)search->problem.most_recompute;
+    if (most) recipe.descent = 0.85;
+    if (search->problem.layers) recipe.rise = 0.53; /* uneven stages leave less slack for a steep one */
     if (number < (search->flat ? 1 : 3)) return recipe;
     recipe.flat = search->flat || random_share(search) < 0.15;
     recipe.stretch = 1 + between(search, 0, 0.025) * (number % 5 ? 1 : 5);
@@ -36,9 +42,9 @@ static Recipe nth_recipe(Search *search, int number) {
     recipe.rise *= between(search, 0.7, 1.3);
     recipe.fall *= between(search, 0.7, 1.5);
     recipe.floor *= between(search, 0.5, 3);
-    int most = (int)search->problem.most_recompute;
     if (!most) return recipe;
-    if (random_share(search) < 0.3) recipe.crowding = random_below(search, most / 2 + 1);
+    recipe.descent = random_share(search) < 0.8 ? between(search, 0.6, 1) : 0;
+    if (random_share(search) < 0.3) recipe.crowding = random_below(search, most + 1);
     recipe.reach = 1 + random_below(search, MIN(2 * search->node_size, search->ranks));
     if (random_share(search) < 0.3) recipe.reach = search->ranks;
     return recipe;
@@ -78,13 +84,13 @@ static double bound_seconds(const Search *search) {
 static void race(Search *search, Layout *best, double effort) {
     bool piped = search->problem.pipeline_stages > 1;
     double start = search->effort, heat = piped ? 0.05 : 0.01;
-    double sprint = MIN((piped ? 7500.0 : 2500.0) * search->sample_count, effort / 12);
+    double sprint = MIN((piped && !search->problem.layers ? 7500.0 : 2500.0) * search->sample_count, effort / 12);
     Layout finalists[FINALISTS], trial = new_layout(search);
     for (int k = 0; k < FINALISTS; k++) finalists[k] = new_layout(search);
     for (int number = 0; search->effort < start + 0.55 * effort; number++) {
         Recipe recipe = nth_recipe(search, number);
         if (!build_layout(search, &recipe, &trial)) continue;
-        anneal(search, &trial, sprint, heat);
+        anneal(search, &trial, sprint, heat, BY_PHASE);
         enter(finalists, &trial);
     }
     copy_layout(search, &trial, best);
@@ -93,10 +99,10 @@ static void race(Search *search, Layout *best, double effort) {
     double left = MAX(start + effort - search->effort, effort / 4);
     int count = (int)MIN(MAX(left / (6 * sprint), 1), FINALISTS), winner = 0;
     for (int k = 0; k < count && count > 1 && finalists[k].seconds < INFINITY; k++) {
-        anneal(search, &finalists[k], left / 2 / count, heat);
+        anneal(search, &finalists[k], left / 2 / count, heat, BY_PHASE);
         if (finalists[k].seconds < finalists[winner].seconds) winner = k;
     }
-    anneal(search, &finalists[winner], count > 1 ? left / 2 : left, heat / 2);
+    anneal(search, &finalists[winner], count > 1 ? left / 2 : left, heat / 2, BY_PHASE);
     if (finalists[winner].seconds < best->seconds) copy_layout(search, best, &finalists[winner]);
 }
 
@@ -106,6 +112,29 @@ static void improve(Search *search, Layout *best) {
     race(search, best, effort);
     double more = MIN(effort_allowed(search, best->seconds) - effort, 4 * effort);
     if (more >= effort && best->seconds > FAR_FROM_BOUND * bound_seconds(search)) race(search, best, more);
+}
+
+/* Few samples make coarse micro-batches, whose balance repays a long search. Many balance easily, and there planning
+ * must stay below half the time of Megatron's own scheduler. */
+static double effort_for_job(const Search *search, double step) {
+    double samples = search->sample_count, squared = samples * samples, allowed = effort_allowed(search, step);
+    if (search->problem.pipeline_stages == 1) return MIN(MAX(50 * squared, MIN(5e5 * samples, 1.3e7)), allowed);
+    double effort = MAX(75 * squared, MIN(3e6 * samples, 5e12 / squared));
+    return MIN(effort, samples < LARGE_STEP ? allowed : allowed / 2);
+}
+
+/* For a problem that gives its layers. Rings and recompute keep its best plans far from the bound, which
+ * therefore cannot tell when to stop. A pipeline's winner goes on to the other two judges. */
+static void improve_job(Search *search, Layout *best) {
+    double effort = effort_for_job(search, best->seconds), end = search->effort + effort;
+    bool piped = search->problem.pipeline_stages > 1;
+    race(search, best, piped ? RACE_SHARE * effort : effort);
+    if (!piped || best->seconds == INFINITY) return;
+    double left = MAX(end - search->effort, effort / 4);
+    double runs = left / effort_to_run_lanes(search, best->phase_count);
+    bool by_rank = !search->problem.lock_step && runs > RUNS_BY_RANK * search->sample_count;
+    anneal(search, best, by_rank ? left / 4 : left, 0.015, BY_SLOPE);
+    if (by_rank) anneal(search, best, left * 3 / 4, 0.04, BY_RANK);
 }
 
 static int64_t write_plan(Search *search, const Layout *layout, int64_t *groups, int64_t *group_of) {
@@ -134,7 +163,7 @@ static int64_t run(Search *search, const int64_t *node_of, const int64_t *sizes,
     prepare(search, node_of, sizes);
     Layout best = new_layout(search);
     try_static_layouts(search, &best, only_static);
-    if (!only_static) improve(search, &best);
+    if (!only_static) (search->problem.layers ? improve_job : improve)(search, &best);
     *seconds = best.seconds;
     return best.seconds < INFINITY ? write_plan(search, &best, groups, group_of) : 0;
 }

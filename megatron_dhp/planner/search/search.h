@@ -140,8 +140,16 @@ typedef struct {
     double rise, fall; /* how steeply a pipeline's micro-batches grow and shrink, over the usual */
     double floor;      /* its first micro-batch's time, over a micro-batch's fixed cost */
     int crowding;      /* the recomputed layers that a flat layout may spend on fuller packs */
+    double descent;    /* above full memory, a pipeline's time over the one before it, at most; 0 keeps within it */
     int reach;         /* where groups recompute alike, the count lets the largest sample run on this many ranks */
 } Recipe;
+
+/* How annealing judges a move in a pipeline. */
+typedef enum {
+    BY_PHASE, /* it runs the pipeline, with one time for each micro-batch */
+    BY_SLOPE, /* it trusts a blurred run's slopes for several moves: the quickest, and it can shift a whole ramp */
+    BY_RANK,  /* it runs the pipeline of every rank: the truest, and the slowest */
+} Judge;
 
 /* The samples that still wait for a group, by falling memory. */
 typedef struct {
@@ -193,8 +201,11 @@ void try_static_layouts(Search *search, Layout *best, bool only_given_degree);
 /* build.c */
 bool build_layout(Search *search, const Recipe *recipe, Layout *layout);
 
+/* lanes.c */
+double effort_to_run_lanes(const Search *search, int phases);
+
 /* anneal.c */
-void anneal(Search *search, Layout *layout, double effort, double heat);
+void anneal(Search *search, Layout *layout, double effort, double heat, Judge judge);
 
 /* Its shape is NULL if no group may have this degree. */
 static inline Group empty_group(Search *search, int phase, int first, int degree, int recompute) {
