@@ -5,7 +5,7 @@ import pytest
 
 from megatron_dhp.cli import main
 from megatron_dhp.planner import SOLVERS, Plan, Problem, solve
-from tests.planner.cases import COST, long_tail
+from tests.planner.cases import COST, JOB_COST, long_tail
 
 PROBLEM = {"ranks": 6, "ranks_per_node": 4, "max_tokens_per_rank": 8192, "kv_heads": 4, "cost": COST.to_json()}
 
@@ -18,6 +18,14 @@ def test_plan_writes_what_the_solver_gives(tmp_path, solver):
     written = json.loads((tmp_path / "o.json").read_text())["steps"]
     assert [Plan.from_json(step) for step in written] == [solve(Problem.from_json(PROBLEM), s, solver) for s in steps]
     assert all(step["solve_ms"] > 0 for step in written)
+
+
+def test_plan_reads_a_whole_jobs_costs_and_writes_recompute(tmp_path, capsys):
+    job = {"cost": JOB_COST.to_json(), "layers": 8, "pipeline_stages": 2, "stage_layers": [3, 5]}
+    assert main(["plan", saved(tmp_path, **job, steps=[[[90000, 89000, 0, 20], [700, 0, 0, 700]]])]) == 0
+    (step,) = json.loads(capsys.readouterr().out)["steps"]
+    (longest,) = (group for groups in step["micro_batches"] for group in groups if 0 in group["samples"])
+    assert 0 < longest["recompute"] <= 8
 
 
 @pytest.mark.parametrize(

@@ -6,18 +6,22 @@ from fractions import Fraction
 from functools import cache
 
 
-def fits(problem, pack, degree, a2a=1, recompute=0, one_exchange=False):
+def fits(problem, *group):
+    return memory(problem, *group) <= problem.max_tokens_per_rank + 1e-9
+
+
+def memory(problem, pack, degree, a2a, recompute, one_exchange):
     """Adds up a rank's memory layer by layer, in fractions."""
     cost, rows = problem.cost, _rows(problem, pack, degree)
     share = cost.recomputed_memory_share
     if a2a > 1 and cost.recomputed_memory_share_with_a2a is not None:
         share = cost.recomputed_memory_share_with_a2a
     layers = [Fraction(share) if layer < recompute else 1 for layer in range(problem.layers or 1)]
-    memory = Fraction(rows * sum(layers), len(layers))
+    tokens = Fraction(rows * sum(layers), len(layers))
     if one_exchange:
-        memory += rows * (degree // a2a) * Fraction(cost.exchange_tokens_per_key)
+        tokens += rows * (degree // a2a) * Fraction(cost.exchange_tokens_per_key)
     charge = sum(math.ceil(cost.tokens_per_patch * size.patches) for size in pack)
-    return memory + math.ceil(Fraction(charge, degree)) <= problem.max_tokens_per_rank + 1e-9
+    return tokens + math.ceil(Fraction(charge, degree))
 
 
 def _lengths(pack, degree):

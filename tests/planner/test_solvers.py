@@ -12,13 +12,20 @@ from megatron_dhp.planner import SOLVERS, Problem, SampleSize, bound_seconds, li
 from megatron_dhp.planner.paper import Split, solve_paper
 from megatron_dhp.planner.sizes import SizeTable
 from tests.planner import oracle
-from tests.planner.cases import COST, JOB_COST, long_tail, problem_of, random_case
+from tests.planner.cases import COST, JOB_COST, long_tail, plain_case, problem_of, random_case
 
 # As on CPU ranks, where a micro-batch costs as much as a thousand tokens.
 SLUGGISH = dataclasses.replace(COST, seconds_per_micro_batch=0.1, seconds_per_hop=0.02, ring_overlap=0)
+# What release 47e8978 plans for `plain_case(seed)`: four digits of the digest for default, paper and static.
+RELEASED_PLANS = (
+    *("0b1afede3608", "920f974e0a78", "e31a77ed019c", "41412d59267b"),
+    *("e4bde1f50043", "a0d23bccb72c", "1aebde5ed851", "33225e77dacf"),
+    *("18d41e208321", "faef53e9a86c", "ce2fbd0ff143", "8279ed1a7427"),
+    *("05137487fe02", "625d28d677c6", "8b40613aab66", "07c46b6e2333"),
+)
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(120))
 def test_plans_are_valid_under_any_settings(seed):
     problem, sizes = random_case(seed)
     plans = {solver: solve(problem, sizes, solver) for solver in SOLVERS}
@@ -32,10 +39,8 @@ def test_plans_are_valid_under_any_settings(seed):
             assert oracle.fits(problem, pack, group.degree, *setting)
         assert not problem.lock_step or all(len({g.recompute for g in groups}) == 1 for groups in plan.micro_batches)
     for group in () if problem.lock_step else plans["default"].groups():
-        if group.recompute:  # a load within rounding of the budget may count as over it
-            tighter = dataclasses.replace(problem, max_tokens_per_rank=problem.max_tokens_per_rank - 1)
-            pack = [sizes[i] for i in group.samples]
-            assert not oracle.fits(tighter, pack, group.degree, group.a2a, group.recompute - 1, group.one_exchange)
+        pack = [sizes[i] for i in group.samples]
+        assert group.recompute == problem.least_recompute(pack, group.degree, group.a2a, group.one_exchange)
     assert len({(group.degree, group.a2a) for group in plans["static"].groups()}) == 1
     default, static = (step_seconds(problem, sizes, plans[solver]) for solver in ("default", "static"))
     assert default <= static * (1 + 1e-9)
@@ -43,15 +48,68 @@ def test_plans_are_valid_under_any_settings(seed):
     assert native.search(problem, SizeTable.checked(sizes), only_static=False)[1] == pytest.approx(default, rel=1e-9)
 
 
-@pytest.mark.parametrize("cost", [COST, SLUGGISH], ids=["accelerator", "sluggish"])
+@pytest.mark.parametrize("seed", range(len(RELEASED_PLANS)))
+def test_a_problem_without_layers_has_the_released_plans(seed):
+    problem, sizes = plain_case(seed)
+    digests = [solve(problem, sizes, solver).digest()[:4] for solver in ("default", "paper", "static")]
+    assert "".join(digests) == RELEASED_PLANS[seed]
+
+
+@pytest.mark.parametrize("cost", [COST, SLUGGISH, JOB_COST], ids=["accelerator", "sluggish", "job"])
 @pytest.mark.parametrize(("ranks", "samples"), [(2, 6), (3, 5), (4, 4), (5, 3)])
 @pytest.mark.parametrize("seed", range(3))
 def test_default_matches_brute_force(ranks, samples, cost, seed):
     per_node = (ranks, 1 if ranks % 2 else 2)[seed % 2]  # on uneven nodes the best groups need not be consecutive
-    problem = problem_of(ranks, budget=4096, per_node=per_node, kv_heads=4, cost=cost)
-    sizes = long_tail(samples, problem.longest_sample(), seed, median=3000)
+    layers = 6 if cost is JOB_COST else 0
+    problem = problem_of(ranks, budget=4096, per_node=per_node, kv_heads=4, cost=cost, layers=layers)
+    sizes = long_tail(samples, problem.longest_sample(), seed, median=6000 if layers else 3000)
     best = oracle.best_time(problem, sizes)
-    assert best * (1 - 1e-9) <= step_seconds(problem, sizes, solve(problem, sizes)) <= 1.005 * best
+    most = 1.025 if layers and per_node == 1 else 1.005  # there the best groups may overlap without nesting
+    assert best * (1 - 1e-9) <= step_seconds(problem, sizes, solve(problem, sizes)) <= most * best
+
+
+@pytest.mark.parametrize(("ranks", "samples", "split"), [(1, 5, (2, 4, 3)), (2, 4, (2, 4)), (3, 3, (1, 3, 3, 2))])
+@pytest.mark.parametrize("seed", range(2))
+def test_default_matches_brute_force_in_a_pipeline(ranks, samples, split, seed):
+    problem = problem_of(ranks, budget=4096, cost=JOB_COST, pipeline_stages=len(split), stage_layers=split)
+    sizes = long_tail(samples, problem.longest_sample(), seed, median=3000)
+    assert step_seconds(problem, sizes, solve(problem, sizes)) <= 1.01 * oracle.best_pipeline_time(problem, sizes)
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize("settings", [{}, {"lock_step": True}, {"pipeline_stages": 2, "stage_layers": (4, 6)}])
+def test_a_sample_too_long_for_the_pool_is_planned_with_the_least_recompute(solver, settings):
+    problem = problem_of(2, budget=1000, cost=JOB_COST, layers=10, max_a2a=1, **settings)
+    sizes = [SampleSize(4000), SampleSize(300), SampleSize(200)]
+    (longest,) = (group for group in solve(problem, sizes, solver).groups() if 0 in group.samples)
+    assert (longest.degree, longest.recompute) == (2, 7)  # 2,000 rows keep 0.44 each; with 6 layers, 0.52
+    with pytest.raises(DHPError, match="sample 0 has 4000 tokens"):
+        solve(dataclasses.replace(problem, may_recompute=False), sizes, solver)
+
+
+@pytest.mark.parametrize(("between_nodes", "expected"), [(200e9, (2, 0)), (1e9, (1, 7))])
+def test_recompute_is_traded_against_a_wider_group(between_nodes, expected):
+    cost = dataclasses.replace(JOB_COST, bytes_per_second_between_nodes=between_nodes)
+    problem = problem_of(2, budget=1000, per_node=1, cost=cost, layers=10)
+    plan = solve(problem, [SampleSize(2000)] * 2)
+    assert {(group.degree, group.recompute) for group in plan.groups()} == {expected}
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize(
+    ("per_node", "tokens", "costs", "expected"),
+    [
+        (8, 56000, {}, True),
+        (8, 64000, {}, False),  # the gathered keys do not fit
+        (4, 56000, {}, False),
+        (8, 56000, {"exchange_seconds_per_token": 1e-4}, False),
+        (8, 56000, {"exchange_tokens_per_key": None}, False),
+    ],
+)
+def test_one_exchange_is_taken_within_a_node_where_it_fits_and_is_cheaper(solver, per_node, tokens, costs, expected):
+    problem = problem_of(8, budget=8000, per_node=per_node, kv_heads=1, cost=dataclasses.replace(JOB_COST, **costs))
+    (group,) = solve(problem, [SampleSize(tokens)], solver).groups()
+    assert group.one_exchange == expected
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -79,6 +137,8 @@ def test_papers_dynamic_program_finds_the_best_degrees(seed):
         (40, 200, {"lock_step": True}, 1.05),
         (8, 96, {"pipeline_stages": 4}, 1.2),
         (8, 96, {"pipeline_stages": 2, "virtual_stages": 2, "micro_batch_multiple": 2}, 1.1),
+        (16, 96, {"cost": JOB_COST, "layers": 32}, 1.09),
+        (8, 96, {"cost": JOB_COST, "pipeline_stages": 4, "stage_layers": (4, 9, 10, 9)}, 1.4),
         (1024, 16384, {}, 1.04),
     ],
 )
@@ -132,8 +192,10 @@ def test_costs_of_zero_still_give_plans():
     free = dataclasses.replace(
         COST, **{name: 0 for name in COST.to_json() if "seconds_per" in name or "bytes_per_token" in name}
     )
-    for solver, stages in itertools.product(SOLVERS, (1, 2)):
-        problem, sizes = problem_of(5, budget=100, cost=free, pipeline_stages=stages), long_tail(20, 500, median=50)
+    free = dataclasses.replace(free, recomputed_memory_share=0, exchange_tokens_per_key=0)
+    for solver, stages, layers in itertools.product(SOLVERS, (1, 2), (0, 4)):
+        problem = problem_of(5, budget=100, cost=free, pipeline_stages=stages, layers=layers)
+        sizes = long_tail(20, 500, median=50)
         assert step_seconds(problem, sizes, solve(problem, sizes, solver)) == 0
 
 

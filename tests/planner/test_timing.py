@@ -13,7 +13,7 @@ from megatron_dhp.planner import (
     solve,
     step_seconds,
 )
-from megatron_dhp.planner.timing import idle_share
+from megatron_dhp.planner.timing import idle_share, timeline
 from tests.planner import oracle
 from tests.planner.cases import COST, problem_of, random_case
 
@@ -36,6 +36,19 @@ def test_equal_micro_batches_leave_the_textbook_bubble(stages, virtual, count):
     bubble = (stages - 1) / virtual
     assert step_seconds(problem, sizes, plan) == pytest.approx((count + bubble) * each)
     assert idle_share(problem, sizes, plan) == pytest.approx(bubble / (count + bubble))
+
+
+@pytest.mark.parametrize("virtual", [1, 2])
+def test_the_encoder_runs_first_the_output_layer_last_and_recompute_in_backward(virtual):
+    seconds = {"seconds_per_micro_batch": 0, "seconds_per_token_squared": 0, "seconds_per_token": 12}
+    seconds |= {"seconds_per_vision_token": 100, "seconds_per_supervised_token": 3000, "recompute_seconds_per_token": 4}
+    cost = dataclasses.replace(COST, **seconds, recomputed_memory_share=0.5, encoder_backward_share=0.25)
+    problem = problem_of(
+        1, cost=cost, pipeline_stages=2, stage_layers=(2, 6), virtual_stages=virtual, micro_batch_multiple=virtual
+    )
+    spans = timeline(problem, [SampleSize(1, 1, 0, 1)], Plan([[Group((0,), (0,), recompute=4)]]))
+    expected = {1: [76, 1003, 2007.5, 27.5], 2: [75.5, 1.5, 0.5, 1001.5, 2003.75, 1.25, 3.75, 26.25]}
+    assert [span.end - span.start for span in spans] == pytest.approx(expected[virtual])
 
 
 def test_idle_ranks_pay_for_fillers_and_lock_step_for_waiting():

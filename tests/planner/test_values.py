@@ -11,7 +11,8 @@ import pytest
 
 from megatron_dhp import DHPError
 from megatron_dhp.planner import SOLVERS, Group, Plan, Problem, SampleSize, check_plan, smallest_budget, solve
-from tests.planner.cases import COST, problem_of, random_case
+from tests.planner import oracle
+from tests.planner.cases import COST, JOB_COST, problem_of, random_case
 
 
 def test_planning_loads_no_torch():
@@ -33,7 +34,8 @@ def test_problems_and_plans_survive_json_and_pickle(seed):
 
 def test_digest_tells_plans_apart():
     groups = [Group((0, 1), (0, 1)), Group((1, 0), (0, 1)), Group((0, 1), (1, 0)), Group((0, 1), (0, 1), a2a=2)]
-    assert len({Plan([[group]]).digest() for group in groups}) == 4
+    groups += [Group((0, 1), (0, 1), recompute=1), Group((0, 1), (0, 1), one_exchange=True)]
+    assert len({Plan([[group]]).digest() for group in groups}) == 6
     assert Plan([[Group(np.arange(2), [0, 1])]]).digest() == Plan([[groups[0]]]).digest()
 
 
@@ -46,6 +48,8 @@ def test_digest_tells_plans_apart():
         ([[{"ranks": [0, 0], "samples": [0]}]], "ranks are"),
         ([[{"ranks": [0.5], "samples": [0]}]], r"ranks\[0\] is 0.5"),
         ([[{"ranks": [0, 1, 2], "samples": [0], "a2a": 2}]], "use a divisor"),
+        ([[{"ranks": [0], "samples": [0], "recompute": -1}]], "recompute is -1"),
+        ([[{"ranks": [0], "samples": [0], "one_exchange": "yes"}]], "true or false"),
         ([[{"ranks": [0, 1], "samples": [0]}, {"ranks": [1], "samples": [1]}]], "rank 1 is in two groups"),
         ([[{"ranks": [0], "samples": [0]}], [{"ranks": [0], "samples": [0]}]], "sample 0 is in two groups"),
     ],
@@ -70,6 +74,33 @@ def test_plans_are_checked_against_the_problem(group, message):
 
 
 @pytest.mark.parametrize(
+    ("groups", "settings", "message"),
+    [
+        ([Group((0,), (0, 1), recompute=1)], {}, "160 tokens on a rank"),
+        ([Group((0,), (0, 1), recompute=5)], {}, "more than the 4 layers"),
+        ([Group((0, 1), (0, 1), recompute=1)], {"may_recompute": False}, "more than the 0 layers"),
+        ([Group((0, 1), (0, 1), one_exchange=True)], {}, "ring of 3 or more"),
+        ([Group((2, 3, 4), (0, 1), one_exchange=True)], {}, "within a node"),
+        ([Group((0, 1, 2), (0, 1), one_exchange=True)], {"cost": COST}, "exchange_tokens_per_key"),
+        ([Group((0,), (0,), recompute=1), Group((1,), (1,))], {"lock_step": True}, r"recompute \[0, 1\] layers"),
+    ],
+)
+def test_recompute_and_the_one_exchange_are_checked(groups, settings, message):
+    problem = problem_of(6, budget=100, per_node=4, layers=4, **{"cost": JOB_COST, **settings})
+    with pytest.raises(DHPError, match=message):
+        check_plan(problem, [SampleSize(100)] * 2, Plan([groups]))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_load_is_the_memory_counted_layer_by_layer(seed):
+    problem, sizes = random_case(seed, most_ranks=8, most_samples=3)
+    for degree in problem.degrees():
+        for setting in oracle.settings(problem, range(degree)):
+            rounding = problem.load(sizes, degree, *setting) - oracle.memory(problem, sizes, degree, *setting)
+            assert -1e-9 <= rounding <= 1 + 1e-9
+
+
+@pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"ranks": 0}, "ranks is 0"),
@@ -81,6 +112,9 @@ def test_plans_are_checked_against_the_problem(group, message):
         ({"fixed_a2a": 2, "static_degree": 3}, "not a multiple"),
         ({"lock_step": "no"}, "true or false"),
         ({"pipeline_stages": 4, "virtual_stages": 2}, "too few to interleave"),
+        ({"stage_layers": [2, 2]}, "one for each of the 1 stages"),
+        ({"layers": 5, "pipeline_stages": 2, "stage_layers": [2, 2]}, "add up to"),
+        ({"cost": {**JOB_COST.to_json(), "recomputed_memory_share": 0.5}}, "keeps no less"),
         ({"version": 2}, "upgrade"),
         ({"rank": 4}, "unknown key 'rank'"),
         ({"cost": {**COST.to_json(), "seconds_per_hop": float("nan")}}, "cost.seconds_per_hop is nan"),

@@ -104,7 +104,7 @@ def test_a_plan_suits_its_problem_and_keeps_its_predicted_time():
     for sizes, old, new in zip(steps, read("plans.json")["steps"], read("again.json")["steps"], strict=True):
         sizes, plan = [planner.SampleSize(*size) for size in sizes], planner.Plan.from_json(old["micro_batches"])
         planner.check_plan(problem, sizes, plan)
-        assert plan.to_json() == old["micro_batches"]
+        assert plan.to_json() == old["micro_batches"] == new["micro_batches"]
         assert planner.step_seconds(problem, sizes, plan) == pytest.approx(old["predicted_seconds"])
         assert new["bound_seconds"] == pytest.approx(old["bound_seconds"])
 
