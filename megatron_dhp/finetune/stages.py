@@ -136,6 +136,8 @@ class LayerSplit:
             shape=shape,
             parallelism=parallelism,
             optimizer_shards=shards if args.use_distributed_optimizer else 1,
+            experts=args.num_experts,
+            expert_parallel=args.expert_model_parallel_size,
             capacity_bytes=capacity_bytes,
         )
         return memory.most_layers(args.dhp_max_tokens_per_rank)

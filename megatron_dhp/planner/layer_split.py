@@ -81,6 +81,8 @@ class StageMemory:
     shape: ModelShape
     parallelism: Parallelism
     optimizer_shards: int = 1  # the pool's ranks, under the distributed optimizer
+    experts: int | None = None  # of a layer
+    expert_parallel: int = 1
     capacity_bytes: float
 
     def most_layers(self, budget: int | None) -> tuple[int, ...]:
@@ -106,13 +108,22 @@ class StageMemory:
         return self._state_bytes(stage, layers) + rows * self._row_bytes(stage, layers)
 
     def _state_bytes(self, stage: int, layers: int) -> float:
-        shape, state = self.shape, partial(state_bytes, shards=self.optimizer_shards)
+        shape, vision, shards = self.shape, self.shape.vision, self.optimizer_shards
         # The last stage has a copy of its own even where the embeddings are tied.
         is_end = stage in (0, self.parallelism.pipeline_stages - 1)
-        weights = layers * shape.layer_weights + is_end * shape.embedding_weights
-        taken = state(weights / shape.tensor_parallel, shape.bytes_per_value, trainable=shape.trainable)
-        if stage == 0 and shape.vision:
-            taken += state(shape.vision.weights, shape.bytes_per_value, trainable=shape.vision.trainable)
+        of_experts = layers * shape.mlp_weights(self.experts) if self.experts else 0
+        others = layers * shape.stored_layer_weights(self.experts) - of_experts + is_end * shape.embedding_weights
+        taken = sum(
+            state_bytes(
+                weights / shape.tensor_parallel / holders,
+                shape.bytes_per_value,
+                trainable=shape.trainable,
+                shards=max(1, shards / holders),
+            )
+            for weights, holders in ((others, 1), (of_experts, self.expert_parallel))
+        )
+        if stage == 0 and vision:
+            taken += state_bytes(vision.weights, shape.bytes_per_value, trainable=vision.trainable, shards=shards)
         return taken
 
     def _row_bytes(self, stage: int, layers: int) -> float:

@@ -1,8 +1,10 @@
+import json
 from functools import cache, partial
 from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from megatron_dhp.demo.clips import write_demo_data
 from megatron_dhp.demo.tiny import write_tiny_model
@@ -20,10 +22,24 @@ def checkpoint(tmp_path_factory):
     """A tiny Hugging Face checkpoint with weights."""
 
     @cache
-    def write(family="qwen3_vl", tied=True):
-        return write_tiny_model(tmp_path_factory.mktemp(family), family, weights=True, tied_embeddings=tied)
+    def write(family="qwen3_vl", tied=True, odd_layers=False):
+        folder = write_tiny_model(tmp_path_factory.mktemp(family), family, weights=True, tied_embeddings=tied)
+        if odd_layers:
+            add_layer(folder)
+        return folder
 
     return write
+
+
+def add_layer(folder):
+    """A last layer for the language model, with the first one's weights in reverse."""
+    config, tensors = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
+    last = config["text_config"]["num_hidden_layers"]
+    config["text_config"]["num_hidden_layers"] += 1
+    for name in [name for name in tensors if ".layers.0." in name]:
+        tensors[name.replace(".layers.0.", f".layers.{last}.")] = tensors[name].flip(0)
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -34,7 +35,19 @@ def test_resume_repeats_the_run_and_goes_on_under_another_layout(checkpoint, man
 
     moved = train(4, flags(*loading, *PP2))
     assert [step["problem"]["ranks"] for step in moved.steps] == [3, 3, 3, 2, 2, 2]
+    assert moved.steps[-1]["problem"]["stage_layers"] == [1, 3]
     assert_same_training(moved.steps, oracle(checkpoint()).steps[:6])
+
+
+def test_a_resume_keeps_a_split_that_the_data_would_not_choose(checkpoint, manifest, tmp_path):
+    """The distributed optimizer's buckets fit no other, and dropout draws from each stage's generator."""
+    extra = [*PP2, *OVERLAP, "--hidden-dropout", 0.1]
+    flags = partial(flags_for, checkpoint(), manifest, tmp_path / "log", *extra, steps=3)
+    whole = train(2, flags("--save", tmp_path / "saved", "--save-interval", 1, "--decoder-last-pipeline-num-layers", 1))
+    resumed = train(2, flags("--load", tmp_path / "saved", "--ckpt-step", 1))
+    assert "layers of the stages: 3, 1, as the checkpoint has them" in resumed.output
+    assert "[dhp] step 1 " not in resumed.output
+    assert [step["loss"] for step in resumed.steps] == [step["loss"] for step in whole.steps]
 
 
 def test_a_resume_on_other_data_stops_unless_they_are_to_start_again(checkpoint, manifest, tmp_path):

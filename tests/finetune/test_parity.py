@@ -23,7 +23,7 @@ from tests.runtime import traffic
 SP = "--sequence-parallel"
 SELECTIVE = ["--recompute-granularity", "selective"]
 PADDED_VOCABULARY = ["--make-vocab-size-divisible-by", 300]
-VIRTUAL = ["--num-layers-per-virtual-pipeline-stage", 1]
+VIRTUAL = ["--num-virtual-stages-per-pipeline-rank", 2]
 STATIC_HIERARCHY = ["--context-parallel-size", 4, "--cp-comm-type", "a2a+p2p", "--hierarchical-context-parallel-sizes"]
 
 # name: ranks, flags, checkpoint, a shape (a2a, ring) that must occur
@@ -36,11 +36,13 @@ LAYOUTS = {
     "tp2-padded-vocabulary": (4, [*TP2, "--overlap-grad-reduce", *PADDED_VOCABULARY], {"tied": False}, None),
     "tp2-sequence-parallel": (6, [*TP2, SP, *RECOMPUTE], {}, (1, 3)),
     "pp2-tied": (4, [*PP2, "--context-parallel-size", 2, *RECOMPUTE], {}, None),
-    "pp2-virtual": (4, [*PP2, *VIRTUAL], {}, None),
-    "tp2-pp2": (4, [*TP2, *PP2, SP, "--decoder-first-pipeline-num-layers", 1], {}, (1, 1)),
+    "pp2-virtual": (4, [*PP2, *VIRTUAL], {"odd_layers": True}, None),
+    "tp2-pp2": (4, [*TP2, *PP2, SP, "--decoder-first-pipeline-num-layers", 3], {}, (1, 1)),
     "internvl-3-ranks": (3, ["--recompute-encoder"], {"family": "internvl", "tied": False}, (1, 3)),
     "internvl-tp2-pp2": (4, [*TP2, *PP2, SP], {"family": "internvl", "tied": False}, (1, 1)),
 }
+# The encoder makes the first stage give up layers, so that deepstack features cross stages. A flag goes before that.
+STAGE_LAYERS = {"pp2-tied": [1, 3], "pp2-virtual": [2, 3], "tp2-pp2": [3, 1]}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -52,6 +54,7 @@ def test_training_matches_transformers(layout, checkpoint, manifest, oracle, tmp
     assert_same_training(run.steps, reference.steps[:4])
     assert_same_gradients(run, reference)
     assert shape is None or shape in run.shapes()
+    assert layout not in STAGE_LAYERS or run.steps[0]["problem"]["stage_layers"] == STAGE_LAYERS[layout]
     assert shape == (1, 1) or len(run.shapes()) > 1, "the groups never changed"
 
 

@@ -82,11 +82,11 @@ def test_any_plan_gives_the_same_training(count, extra, plans, frozen, awkward, 
     assert all(seen["second passes"] for seen in run.values)
 
 
-def test_fewer_samples_than_ranks(checkpoint, oracle, tmp_path):
+def test_a_lone_sample_that_fits_the_pool_only_with_recompute(checkpoint, oracle, tmp_path):
     data = write_manifest(tmp_path / "one.jsonl", [record("?", "x" * 29)])
-    flags = ["--global-batch-size", 1, "--dhp-max-tokens-per-rank", 16]
+    flags = ["--global-batch-size", 1, "--dhp-max-tokens-per-rank", 9, "--dhp-recompute", "auto"]
     run = train(4, flags_for(checkpoint(), data, tmp_path / "log", *flags, steps=2))
     assert_same_training(run.steps, oracle(checkpoint(), data, batches=((0, 1), (1, 1))).steps)
     assert run.steps[0]["sizes"] == [[40, 0, 0, 30]]
-    assert all(len(group["ranks"]) >= 3 for group in run.groups())
+    assert all(len(group["ranks"]) >= 2 and group["recompute"] for group in run.groups())
     assert "| tokens 40 |" in run.output

@@ -63,9 +63,10 @@ def test_too_few_layers_are_refused():
 
 
 def test_a_stage_gains_layers_only_where_memory_allows():
-    def most(budget, recompute=True, shape=SHAPE, capacity=80e9):
+    def most(budget, recompute=True, shape=SHAPE, capacity=80e9, experts=None):
         parallelism = Parallelism(pools=[[0]], pipeline_stages=2, plans_recompute=recompute)
-        return StageMemory(shape=shape, parallelism=parallelism, capacity_bytes=capacity).most_layers(budget)
+        memory = StageMemory(shape=shape, parallelism=parallelism, experts=experts, capacity_bytes=capacity)
+        return memory.most_layers(budget)
 
     # The first stage is the fullest, with two micro-batches in flight.
     assert most(None, recompute=False)[0] == most(30000)[0] == 14 < most(None)[0] < 14 / 0.75
@@ -73,3 +74,5 @@ def test_a_stage_gains_layers_only_where_memory_allows():
     # Where weights fill the device, the last stage gains only what the encoder takes on the first.
     tight = most(1, shape=replace(SHAPE, vision=ENCODER), capacity=24e9)
     assert tight == (14, 14 + ENCODER.weights // SHAPE.layer_weights)
+    # A device stores also the experts that a token skips.
+    assert most(1000, shape=replace(SHAPE, moe_top_k=1), experts=6) == (14, 14)

@@ -151,6 +151,8 @@ class _Jobs:
                 shape=shape,
                 parallelism=parallelism,
                 optimizer_shards=cluster.pool_size(shape),
+                experts=self.model.experts,
+                expert_parallel=cluster.expert_parallel,
                 capacity_bytes=DEVICES[cluster.device].memory_bytes,
             )
             most = memory.most_layers(given)
