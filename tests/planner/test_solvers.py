@@ -87,6 +87,15 @@ def test_a_sample_too_long_for_the_pool_is_planned_with_the_least_recompute(solv
         solve(dataclasses.replace(problem, may_recompute=False), sizes, solver)
 
 
+def test_a_ranks_packs_are_even_and_recompute_only_what_does_not_fit():
+    sizes = [SampleSize(tokens) for tokens in (6000, 1490, 1455, 1403, 1335, 1200, 900, 390, 232, 137, 121, 117, 55)]
+    problem = problem_of(1, budget=4096, cost=JOB_COST, layers=10)
+    groups = sorted(solve(problem, sizes).groups(), key=lambda group: group.recompute)
+    assert [group.recompute for group in groups] == [0, 0, 0, 4]
+    rows = [sum(sizes[sample].tokens for sample in group.samples) for group in groups[:3]]
+    assert max(rows) < 1.05 * min(rows)
+
+
 @pytest.mark.parametrize(("between_nodes", "expected"), [(200e9, (2, 0)), (1e9, (1, 7))])
 def test_recompute_is_traded_against_a_wider_group(between_nodes, expected):
     cost = dataclasses.replace(JOB_COST, bytes_per_second_between_nodes=between_nodes)

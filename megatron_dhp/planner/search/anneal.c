@@ -117,7 +117,8 @@ static bool find_ranks(Board *board, Group *group, int degree) {
     const Group *host = &board->groups[board->group_of[random_sample(board)]];
     static const enum { ON_HOST, AT_ITS_START, AT_ITS_END } places[] = {ON_HOST, ON_HOST, AT_ITS_START, AT_ITS_END};
     int place = ONE_OF(search, places);
-    if (place == ON_HOST) return host->degree >= degree && give_ranks(board, group, host->phase, host->first, host->degree);
+    if (place == ON_HOST)
+        return host->degree >= degree && give_ranks(board, group, host->phase, host->first, host->degree);
     degree += random_below(search, 1 + MIN(degree, search->node_size));
     int first = place == AT_ITS_START ? host->first : host->first + host->degree - degree;
     return give_ranks(board, group, host->phase, first, degree);

@@ -86,7 +86,7 @@ void agree_on_recompute(Search *search, Layout *layout) {
 }
 
 /* A stable counting sort of `order` by `keys`, which lie in [0, limit). */
-static void sort_by(Search *search, int *order, int count, const int *keys, int limit) {
+void sort_by(Search *search, int *order, int count, const int *keys, int limit) {
     int *starts = NEW(search->scratch, int, limit + 1), *sorted = NEW(search->scratch, int, count);
     for (int k = 0; k < count; k++) starts[keys[k] + 1]++;
     for (int key = 0; key < limit; key++) starts[key + 1] += starts[key];

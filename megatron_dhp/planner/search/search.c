@@ -129,7 +129,9 @@ static void improve_job(Search *search, Layout *best) {
     double effort = effort_for_job(search, best->seconds), end = search->effort + effort;
     bool piped = search->problem.pipeline_stages > 1;
     race(search, best, piped ? RACE_SHARE * effort : effort);
-    if (!piped || best->seconds == INFINITY) return;
+    if (best->seconds == INFINITY) return;
+    if (!search->flat) level_packs(search, best);
+    if (!piped) return;
     double left = MAX(end - search->effort, effort / 4);
     double runs = left / effort_to_run_lanes(search, best->phase_count);
     bool by_rank = !search->problem.lock_step && runs > RUNS_BY_RANK * search->sample_count;

@@ -191,9 +191,13 @@ Layout new_layout(Search *search);
 void copy_layout(const Search *search, Layout *to, const Layout *from);
 void reach_multiple(Search *search, Layout *layout, bool shortest_first);
 void agree_on_recompute(Search *search, Layout *layout);
+void sort_by(Search *search, int *order, int count, const int *keys, int limit);
 int number_micro_batches(Search *search, const Layout *layout, int *batch_of, int *order);
 int schedule_passes(Search *search, int batches, Pass **passes);
 double step_seconds(Search *search, const Layout *layout);
+
+/* level.c */
+void level_packs(Search *search, Layout *layout);
 
 /* static.c */
 void try_static_layouts(Search *search, Layout *best, bool only_given_degree);
