@@ -13,7 +13,7 @@ from megatron_dhp.tools.jobs import Job
 
 Setting: TypeAlias = Mapping[str, float | None]
 
-_TRIAL_SAMPLES = 512  # settings are first tried on as many steps as have these
+_TELLING_SAMPLES, _MOST_TRIAL_SAMPLES = 256, 1536
 _LUCK = 0.05  # the lag that a finalist might make up, were all steps still to come
 
 
@@ -81,7 +81,7 @@ class _Run:
 
 def fastest(candidates: Iterable[Candidate], steps: Sequence[SizeTable], finalists: int = 2) -> Contender | None:
     """The fastest candidate that the search finds; None if none holds every step. Only finalists plan them all."""
-    trial = steps[: math.ceil(_TRIAL_SAMPLES / len(steps[0]))]
+    trial = _trial_steps(steps)
     runs = sorted(_try_out(candidates, trial), key=lambda run: run.through(trial))
     best: _Run | None = None
     for run in runs:
@@ -95,6 +95,13 @@ def fastest(candidates: Iterable[Candidate], steps: Sequence[SizeTable], finalis
         if not finalists:
             break
     return _contender(best, steps) if best else None
+
+
+def _trial_steps(steps: Sequence[SizeTable]) -> Sequence[SizeTable]:
+    """The first steps, on which settings are tried out. It takes more where a few long samples decide a step's time."""
+    tokens = SizeTable.joined(steps).tokens.astype(float)
+    samples = min(_MOST_TRIAL_SAMPLES, _TELLING_SAMPLES * np.square(tokens).mean() / tokens.mean() ** 2)
+    return steps[: math.ceil(samples / len(steps[0]))]
 
 
 def _try_out(candidates: Iterable[Candidate], steps: Sequence[SizeTable]) -> list[_Run]:

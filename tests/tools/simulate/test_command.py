@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from importlib.metadata import version
 from pathlib import Path
 
@@ -99,6 +100,30 @@ def test_the_stage_with_the_encoder_is_advised_fewer_layers(clips, capsys):
     assert first < last and f"E,t*{first}|t*{last},L" in result["flags"]
     even = simulate(capsys, *flags, "--stage-layers", "18,18")
     assert result["results"]["default"]["step_seconds"] < even["results"]["default"]["step_seconds"]
+
+
+@pytest.mark.skipif(version("megatron-core").startswith("0.17."), reason="it has no schedulers, nor their flags")
+@pytest.mark.parametrize("options", [[], ["--skip-megatron", "--world-size", 16, "--pp", 2, "--virtual-stages", 2]])
+def test_megatron_reads_each_sides_flags_as_its_setup(clips, capsys, monkeypatch, options):
+    from megatron.core.transformer.pipeline_parallel_layer_layout import PipelineParallelLayerLayout
+    from megatron.training.arguments import parse_args
+
+    result = simulate(capsys, *CLIPS, "--tp", 2, *options)
+    peer, dhp = result["gain"]["peer"], result["results"]["static" if "static" in result["flags"] else "default"]
+    for flags, side in ((result["flags"], dhp), (result["megatron_flags"], peer)):
+        monkeypatch.setattr(sys, "argv", ["pretrain", *flags])
+        args, setup = parse_args(add_dhp_arguments), side["setup"]
+        assert (args.tensor_model_parallel_size, args.sequence_parallel) == (2, True)
+        chunks = [36]
+        if options:
+            layout = PipelineParallelLayerLayout(args.pipeline_model_parallel_layout, 2)
+            chunks = [len(layout.get_layer_id_list(pp_rank=stage, vp_stage=vp)) for stage in (0, 1) for vp in (0, 1)]
+            assert [sum(chunks[:2]), sum(chunks[2:])] == setup["stage_layers"]
+        each = 36 if args.recompute_method == "uniform" else args.recompute_num_layers or 0
+        assert setup["recomputed_layers"] <= sum(min(each, n) for n in chunks) < setup["recomputed_layers"] + 8
+    assert setup["recomputed_layers"] > 0 and args.max_seqlen_per_dp_cp_rank <= setup["max_tokens_per_rank"]
+    ranks = result["problem"]["ranks"] if args.dynamic_context_parallel else args.context_parallel_size
+    assert ranks == peer["setting"].get("degree", ranks) and ranks * args.max_seqlen_per_dp_cp_rank >= 90050
 
 
 def test_samples_that_only_dhp_holds_give_no_gain_and_say_why(table, capsys):
