@@ -199,10 +199,11 @@ def _from_table(table: Table, model: Model, sampling: TableSampling) -> Lengths:
             f"{table.place(row)}: the sample comes to {tokens[row]:,.0f} tokens, {vision[row]:,.0f} of them vision "
             "tokens; correct or remove the line"
         )
-    supervised = columns.get("supervised_tokens", tokens - vision - markers)
-    if "supervised_tokens" not in columns:
-        notes.append(f"{_ALL_TEXT}; a supervised_tokens column says otherwise")
-    elif (bad := supervised > tokens).any():
+    counted = table.column("supervised_tokens")
+    supervised = np.where(counted > 0, counted, tokens - vision - markers)
+    if not counted.all():
+        notes.append(f"{_ALL_TEXT} in {np.count_nonzero(counted == 0):,} row(s) without supervised_tokens")
+    if (bad := supervised > tokens).any():
         row = int(bad.argmax())
         raise DHPError(
             f"{table.place(row)}: the sample comes to {tokens[row]:,.0f} tokens, fewer than its {supervised[row]:,.0f} "

@@ -103,7 +103,7 @@ def test_the_stage_with_the_encoder_is_advised_fewer_layers(clips, capsys):
 
 
 @pytest.mark.skipif(version("megatron-core").startswith("0.17."), reason="it has no schedulers, nor their flags")
-@pytest.mark.parametrize("options", [[], ["--skip-megatron", "--world-size", 16, "--pp", 2, "--virtual-stages", 2]])
+@pytest.mark.parametrize("options", [[], ["--skip-megatron", "--world-size", 24, "--pp", 2, "--virtual-stages", 2]])
 def test_megatron_reads_each_sides_flags_as_its_setup(clips, capsys, monkeypatch, options):
     from megatron.core.transformer.pipeline_parallel_layer_layout import PipelineParallelLayerLayout
     from megatron.training.arguments import parse_args
@@ -123,7 +123,8 @@ def test_megatron_reads_each_sides_flags_as_its_setup(clips, capsys, monkeypatch
         assert setup["recomputed_layers"] <= sum(min(each, n) for n in chunks) < setup["recomputed_layers"] + 8
     assert setup["recomputed_layers"] > 0 and args.max_seqlen_per_dp_cp_rank <= setup["max_tokens_per_rank"]
     ranks = result["problem"]["ranks"] if args.dynamic_context_parallel else args.context_parallel_size
-    assert ranks == peer["setting"].get("degree", ranks) and ranks * args.max_seqlen_per_dp_cp_rank >= 90050
+    assert ranks == peer["setting"].get("degree", ranks)
+    assert ranks * args.max_seqlen_per_dp_cp_rank >= 50 + max(size.tokens for size in long_tail(300, 90000))
 
 
 def test_samples_that_only_dhp_holds_give_no_gain_and_say_why(table, capsys):

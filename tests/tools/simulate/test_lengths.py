@@ -123,6 +123,7 @@ def test_what_is_not_text_is_vision(tmp_path):
         ("[[100, 70, 280, 7]]", 7, False),
         ("tokens,vision_tokens\n100,70\n", 30, True),
         ("duration,text_tokens\n20,30\n", 30, True),  # but not the video's timestamps
+        ("tokens,supervised_tokens\n100,\n", 100, True),
         ("[100]", 100, True),
     ],
 )
