@@ -146,7 +146,8 @@ class OneExchange:
         return dict(zip(owners, (message for buffer in buffers for message in buffer), strict=True))
 
     def _swap(self, own: Pair) -> tuple[list[Tensor], Transfer]:
-        joined, sends = torch.stack(list(own), 1), {}
+        joined = torch.stack(list(own), 1)
+        sends: dict[int, Tensor] = {}
         for chunks, peers in self._readers.items():
             sends |= dict.fromkeys(peers, self._rows.take(joined, chunks))
         arriving = [gathering.empty(own[0]) for gathering in self._gatherings]
@@ -167,7 +168,8 @@ class OneExchange:
         transfer.wait()
         # No name holds a span's keys or their gradients, so that each is freed as soon as it has been used.
         leaving = [each.pack(differentiate(each.span, each.unpack(arriving.pop(0)))) for each in self._gatherings]
-        returning, receives = {}, {}
+        returning: dict[Chunks, Tensor] = {}
+        receives: dict[int, Tensor] = {}
         for chunks, peers in self._readers.items():
             returning[chunks] = like.new_empty((len(peers), int(self._rows.lengths(chunks).sum()), 2, *like.shape[1:]))
             receives |= dict(zip(peers, returning[chunks], strict=True))
