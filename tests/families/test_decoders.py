@@ -28,11 +28,10 @@ ON_FIVE = [[[((0, 1, 2, 3, 4), (CLIP, SHORT[0]))], [((3, 1, 2), (ESSAY, IMAGE)),
 # name: model type, changes to the config, how the files hold experts, ranks, flags, plans
 CASES = {
     "qwen3_moe-one": ("qwen3_moe", AMONG_DENSE, "apart", 1, [], ON_ONE),
-    "qwen3_5_text-one": ("qwen3_5_text", {"rope_parameters": YARN, **IN_TURNS}, "stacked", 1, [], ON_ONE),
     "qwen3_vl_moe-pp2-ep2": ("qwen3_vl_moe", HEAVY, "transposed", 4, [*SHORT_FIRST_STAGE, *EP2], ON_TWO),
     "qwen3_5_moe-five": ("qwen3_5_moe", HEAVY, "stacked", 5, [], ON_FIVE),
     "qwen3_5_moe_text-tp2-ep2": ("qwen3_5_moe_text", HEAVY | IN_TURNS, "apart", 4, [*TP2, *EP2, *OVERLAP], ON_TWO),
-    "qwen3_5-tp2-pp2": ("qwen3_5", {}, "stacked", 4, [*TP2, *PP2], ON_ONE),
+    "qwen3_5-tp2-pp2": ("qwen3_5", {"rope_parameters": YARN}, "stacked", 4, [*TP2, *PP2], ON_ONE),
 }
 
 

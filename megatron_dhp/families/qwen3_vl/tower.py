@@ -7,12 +7,13 @@ sizes back as it goes; here that is done on the host, once for each size.
 import math
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers import PreTrainedModel
 from transformers.models.qwen3_vl.modeling_qwen3_vl import (
     Qwen3VLConfig,
     Qwen3VLVisionAttention,
@@ -30,13 +31,13 @@ from megatron_dhp.runtime.kernels.base import Block
 
 
 class Qwen3VLTower(VisionTower):
-    encoder_type: ClassVar[type[nn.Module]] = Qwen3VLVisionModel
+    encoder_type: ClassVar[type[PreTrainedModel]] = Qwen3VLVisionModel
     default_sections: ClassVar[tuple[int, int, int]] = (24, 20, 20)  # pairs that time, height and width turn
 
     def __init__(self, config: Qwen3VLConfig, encoder: Encoder, normalize: Normalize) -> None:
         super().__init__(config, encoder, normalize)
         vision = self.hf_config.vision_config
-        self.visual: Any = self.encoder_type(vision)
+        self.visual = self.encoder_type(vision)
         for block in self.visual.blocks:
             block.attn.forward = partial(_attend_within_frames, block.attn)
         width = vision.hidden_size // vision.num_heads // 2  # a patch's row turns half of a head, its column the rest
