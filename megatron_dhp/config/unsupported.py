@@ -1,6 +1,6 @@
 """Megatron features that DHP cannot honour. Each is refused at start-up, since it would train wrongly or hang."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from megatron_dhp.config.refusals import Refusal, flag
@@ -13,6 +13,7 @@ class Unsupported:
     kind: type = bool  # of the flag's value; bool for a switch
     allowed: tuple[str, ...] = ()  # besides whatever is false
     remedy: str = "drop it"
+    unless: Callable[[object], bool] = lambda settings: False  # some of its uses work
 
     @property
     def flag(self) -> str:
@@ -21,12 +22,28 @@ class Unsupported:
 
 _OWN_PLAN = "Megatron's own dynamic context parallelism would form a second set of groups"
 _GRAPHS = "CUDA graphs replay fixed shapes and groups, and DHP changes both every micro-batch"
-_MIXING = "these layers mix tokens outside attention, so they would see only a rank's share of a sample"
+_MIXING = "its layers mix tokens outside attention and gated delta nets, and would see only a rank's share of a sample"
+_OWN_LAYERS = "use only G (gated delta net), * (attention), - (MLP) and E (experts), and no layers after a /"
+_ZIGZAG = "DHP deals tokens in the zigzag layout"
 _FSDP = "FSDP gathers parameters in every micro-batch, and has not been shown to match under DHP"
 _SCALING = "its scaling factors depend on which tokens share a micro-batch, so gradients would depend on the plan"
 _LOGITS = "the attention kernels do not report the largest logit"
 _SHARDED_WEIGHTS = "weights in shards above the TP size have not been shown to match under DHP"
 _DROPPING = "which tokens an expert drops would depend on the plan"
+
+
+def _layer_pattern(settings: object) -> str | None:
+    return getattr(settings, "hybrid_layer_pattern", None) or getattr(settings, "hybrid_override_pattern", None)
+
+
+def _has_known_layers(settings: object) -> bool:
+    return set(str(_layer_pattern(settings)).rstrip("/")) <= set("G*-E|")
+
+
+def _names_its_layers(settings: object) -> bool:
+    """A `TransformerConfig` never holds the pattern: there the built layers are checked."""
+    return bool(_layer_pattern(settings)) or not hasattr(settings, "hybrid_override_pattern")
+
 
 UNSUPPORTED = (
     Unsupported("dynamic_context_parallel", _OWN_PLAN),
@@ -42,11 +59,13 @@ UNSUPPORTED = (
     Unsupported("qk_clip", _LOGITS),
     Unsupported("log_max_attention_logit", _LOGITS),
     Unsupported("multi_latent_attention", "multi-latent attention has a rotary and a value layout of its own"),
-    Unsupported("attention_cp_layout", "DHP deals tokens in the zigzag layout", str, ("zigzag",)),
-    Unsupported("experimental_attention_variant", _MIXING, str),
-    Unsupported("hybrid_layer_pattern", _MIXING, str),
-    Unsupported("hybrid_override_pattern", _MIXING, str),
-    Unsupported("is_hybrid_model", _MIXING),
+    Unsupported("attention_cp_layout", _ZIGZAG, str, ("zigzag",)),
+    Unsupported("linear_cp_layout", _ZIGZAG, str, ("zigzag",)),
+    Unsupported("experimental_attention_variant", _MIXING, str, ("gdn", "gated_delta_net"), "use gdn, or drop it"),
+    Unsupported("hybrid_layer_pattern", _MIXING, str, remedy=_OWN_LAYERS, unless=_has_known_layers),
+    Unsupported("hybrid_override_pattern", _MIXING, str, remedy=_OWN_LAYERS, unless=_has_known_layers),
+    Unsupported("is_hybrid_model", _MIXING, remedy="give {hybrid_layer_pattern}", unless=_names_its_layers),
+    Unsupported("moe_shortcut_connection", "layers that run side by side have not been shown to match under DHP"),
     Unsupported("mtp_num_layers", "multi-token prediction shifts tokens across ranks by the static group", int),
     Unsupported("enable_mhc_connections", "several residual streams have not been shown to match under DHP"),
     Unsupported("use_torch_fsdp2", _FSDP),
@@ -95,6 +114,7 @@ def balance_losses(settings: object) -> list[str]:
 def unsupported_features(settings: object) -> Iterator[Refusal]:
     yield from _sharded_weights(settings)
     yield from _coupled_balance_losses(settings)
+    yield from _hybrid_prediction_layers(settings)
     if _has_experts(settings):
         for (name, choice), (reason, remedy) in UNSUPPORTED_CHOICES.items():
             value = getattr(settings, name, None)
@@ -102,7 +122,7 @@ def unsupported_features(settings: object) -> Iterator[Refusal]:
                 yield unsupported(name, choice, reason, remedy)
     for feature in (*UNSUPPORTED, *UNSUPPORTED_IN_SCRIPTS):
         value = getattr(settings, feature.name, None)
-        if value and value not in feature.allowed:
+        if value and value not in feature.allowed and not feature.unless(settings):
             yield unsupported(feature.name, value, feature.reason, feature.remedy)
 
 
@@ -117,6 +137,13 @@ def _coupled_balance_losses(settings: object) -> Iterator[Refusal]:
     elif balance_losses(settings) and (size := getattr(settings, "micro_batch_size", None) or 1) > 1:
         reason = "{moe_aux_loss_coeff} would couple sequences that a plan puts apart"
         yield unsupported("micro_batch_size", size, reason, "set it to 1; DHP packs samples by itself")
+
+
+def _hybrid_prediction_layers(settings: object) -> Iterator[Refusal]:
+    is_hybrid = _layer_pattern(settings) or getattr(settings, "is_hybrid_model", False)
+    if is_hybrid and (depth := getattr(settings, "mtp_num_layers", None)):
+        reason = "a HybridModel's multi-token prediction shifts tokens across ranks by the static group"
+        yield unsupported("mtp_num_layers", depth, reason, "set it to 0")
 
 
 def _sharded_weights(settings: object) -> Iterator[Refusal]:

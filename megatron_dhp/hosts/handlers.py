@@ -18,7 +18,7 @@ from megatron_dhp.engine.step_log import StepRecord
 from megatron_dhp.errors import DHPError
 from megatron_dhp.hosts.run import TrainingRun
 from megatron_dhp.mcore.attention import build_with_dhp_attention
-from megatron_dhp.mcore.delta_net import build_with_dhp_delta_net
+from megatron_dhp.mcore.delta_net import build_as_dhp_delta_net
 
 SPLITS = ("train", "valid", "test")
 Result = TypeVar("Result")
@@ -96,8 +96,8 @@ def build_attention(run: TrainingRun, original: Callable[..., None], *args: obje
     build_with_dhp_attention(original, *args, **kwargs)
 
 
-def build_layer(run: TrainingRun, original: Callable[..., None], *args: object, **kwargs: object) -> None:
-    build_with_dhp_delta_net(original, *args, **kwargs)
+def build_delta_net(run: TrainingRun, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    build_as_dhp_delta_net(original, *args, **kwargs)
 
 
 class TensorBoard(Protocol):

@@ -1,8 +1,6 @@
 """Megatron's gated delta net layer, with its own parameters and checkpoints, over the group that a pack names."""
 
 import contextlib
-import copy
-import inspect
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -140,14 +138,11 @@ def delta_net_spec(
     return ModuleSpec(module=GatedDeltaNet, submodules=parts)
 
 
-def build_with_dhp_delta_net(initialise: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """A hook for `TransformerLayer.__init__`: ours takes the place of Megatron's gated delta net."""
-    call = inspect.signature(initialise).bind(*args, **kwargs)
-    if getattr(call.arguments["submodules"].self_attention, "module", None) is _Stock:
-        parts = call.arguments["submodules"] = copy.copy(call.arguments["submodules"])
-        parts.self_attention = copy.copy(parts.self_attention)
-        parts.self_attention.module = GatedDeltaNet
-    initialise(*call.args, **call.kwargs)
+def build_as_dhp_delta_net(initialise: Callable[..., None], layer: nn.Module, *args: Any, **kwargs: Any) -> None:
+    """A hook for the `__init__` of Megatron's layer, which becomes ours. A subclass has sums that we cannot know."""
+    if type(layer) is _Stock:
+        layer.__class__, initialise = GatedDeltaNet, GatedDeltaNet.__init__
+    initialise(layer, *args, **kwargs)
 
 
 def delta_nets_in(models: Sequence[nn.Module]) -> list[GatedDeltaNet]:

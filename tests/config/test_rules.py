@@ -42,6 +42,11 @@ REFUSED_WITH_DHP = [
     ("--tensor-parallel-num-weight-shards 2", "above the TP size"),
     ("--window-size 128,0", "sliding window"),
     ("--hybrid-layer-pattern M*M-", "mix tokens outside attention"),
+    ("--hybrid-override-pattern G-K-", "use only G"),
+    ("--hybrid-layer-pattern G-*-/*-", "no layers after a /"),
+    ("--hybrid-layer-pattern G-*- --mtp-num-layers 1", "HybridModel's multi-token prediction"),
+    ("--is-hybrid-model", "give --hybrid-layer-pattern"),
+    ("--experimental-attention-variant gdn2", "use gdn"),
     (f"--dhp-a2a-size 3 {GQA} 4", "among 1, 2, 4"),
     (f"--dhp-a2a-size 4 {CP4} {HIERARCHY} 2 2", "over the bound 2"),
     ("--dhp-solver static --dhp-static-degree 8 --world-size 8 --tensor-model-parallel-size 2", "pool has 4 ranks"),
@@ -59,6 +64,8 @@ ACCEPTED = [
     f"{CP4} {HIERARCHY} 2 2 {GQA} 2 --seq-length 1024 --world-size 8 --lr 1e-4 --bf16 --data-path 0.5 a 0.5 b",
     f"--context-parallel-size 6 --cp-comm-type p2p a2a+p2p --hierarchical-context-parallel-sizes 2 3 {GQA} 4",
     "--context-parallel-size=3 --cuda-graph-impl none --attention-dropout 0",
+    "--experimental-attention-variant gated_delta_net --linear-attention-freq 4 --attention-output-gate",
+    "--hybrid-layer-pattern GEGE|G-*E --is-hybrid-model",
 ]
 
 

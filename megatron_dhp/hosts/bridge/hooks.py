@@ -35,6 +35,11 @@ HOOKS = (
         ("model_config",),
     ),
     Hook(
+        "megatron.core.ssm.gated_delta_net:GatedDeltaNet.__init__",
+        during_run(handlers.build_delta_net),
+        "makes stock gated delta nets follow plans",
+    ),
+    Hook(
         "megatron.core.transformer.attention:Attention.__init__",
         during_run(handlers.build_attention),
         "builds the language model with DHP's attention",

@@ -1,4 +1,4 @@
-"""Bridge's Qwen3-VL on a planned micro-batch.
+"""Bridge's Qwen3-VL, and the Qwen3.5 that is built on it, on a planned micro-batch.
 
 Its own forward encodes every frame on every rank and then cuts the pack by the static group. Here the pack is already
 cut, each frame is encoded once, and the model's own tower and language model do the rest.
@@ -28,17 +28,17 @@ from megatron_dhp.runtime.device import upload
 _TYPICAL_PATCHES_PER_FRAME = 1024  # for the cost estimate only: a loader's frames are not known beforehand
 
 
-def vision_shape(model: Qwen3VLModel) -> VisionShape:
+def vision_shape(model: Qwen3VLModel, settings: object) -> VisionShape:
     """The tower's dimensions, alike on every stage."""
     config, vision = model.config, model.vision_transformer_config
-    recompute = getattr(config, "vision_recompute_granularity", "inherit")
+    recompute = getattr(settings, "vision_recompute_granularity", "inherit")
     return VisionShape(
         layers=vision.depth,
         hidden=vision.hidden_size,
         ffn_hidden=vision.intermediate_size,
         patch_width=_patch_width(model),
         patches_per_frame=_TYPICAL_PATCHES_PER_FRAME,
-        trainable=not getattr(config, "freeze_vision_model", False),
+        trainable=not getattr(settings, "freeze_vision_model", False),
         recompute=(config.recompute_granularity if recompute == "inherit" else recompute) == "full",
     )
 

@@ -7,14 +7,17 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from megatron.bridge.models.qwen_vl.modeling_qwen35.hybrid_model import Qwen35VLHybridModel
 from megatron.bridge.models.qwen_vl.modelling_qwen3_vl.attention import Qwen3VLSelfAttention
 from megatron.bridge.models.qwen_vl.modelling_qwen3_vl.model import Qwen3VLModel
 from megatron.bridge.training.config import ConfigContainer
 from megatron.core.models.gpt import GPTModel
+from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.optimizer import MegatronOptimizer
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import SelfAttention
+from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.utils import get_model_config, unwrap_model
 
 from megatron_dhp.config.dhp import DHPConfig
@@ -24,6 +27,7 @@ from megatron_dhp.errors import DHPError
 from megatron_dhp.hosts.bridge import qwen3_vl
 from megatron_dhp.hosts.run import TrainingRun
 from megatron_dhp.mcore.attention import DHPAttention
+from megatron_dhp.mcore.delta_net import GatedDeltaNet
 from megatron_dhp.mcore.patching import temporarily
 
 
@@ -41,7 +45,11 @@ class BridgeRun(TrainingRun):
         describe = partial(HostModel, chunks=chunks, forward_step=forward_step, optimizer=optimizer)
         if not isinstance(model, Qwen3VLModel):
             return describe(shape=model_shape(config, model.vocab_size))
-        trainable, vision = not getattr(config, "freeze_language_model", False), qwen3_vl.vision_shape(model)
+        settings = self.container.model  # a builder's model keeps only the transformer's part of it
+        trainable, vision = (
+            not getattr(settings, "freeze_language_model", False),
+            qwen3_vl.vision_shape(model, settings),
+        )
         return describe(
             shape=model_shape(config, model.language_model.vocab_size, trainable=trainable, vision=vision),
             example_frame=partial(qwen3_vl.example_frame, model),
@@ -52,20 +60,22 @@ class BridgeRun(TrainingRun):
 def check_model(chunk: ModelChunk) -> None:
     """Refuses a model with a forward of its own, as many of Bridge's have. One that read positions would go wrong."""
     model = unwrap_model(chunk)
-    if type(model) not in (GPTModel, Qwen3VLModel):
+    if type(model) not in (GPTModel, HybridModel, Qwen3VLModel, Qwen35VLHybridModel):
         raise DHPError(
-            f"DHP trains Bridge's GPT models and its Qwen3-VL, and this is a {type(model).__name__}, whose forward "
-            "knows nothing of planned groups: set dhp.enabled=false."
+            f"DHP trains Bridge's GPT and hybrid models, Qwen3-VL and Qwen3.5, and this is a {type(model).__name__}, "
+            "whose forward knows nothing of planned groups: set dhp.enabled=false."
         )
     if type(model) is GPTModel and model.position_embedding_type == "mrope":
         raise DHPError("a GPT model with mrope takes its positions by the static group: set dhp.enabled=false.")
     for layer in model.decoder.layers:
         attention = getattr(layer, "self_attention", layer)
+        if type(attention) in (GatedDeltaNet, IdentityOp):  # the latter in a hybrid's MLP layers
+            continue
         core = getattr(attention, "core_attention", attention)
         if type(attention) not in (SelfAttention, Qwen3VLSelfAttention) or not isinstance(core, DHPAttention):
             raise DHPError(
                 f"layer {layer.layer_number} has {type(attention).__name__} over {type(core).__name__}, and DHP "
-                "stands in only for Megatron's stock causal attention: set dhp.enabled=false."
+                "stands in only for Megatron's stock causal attention and gated delta net: set dhp.enabled=false."
             )
 
 

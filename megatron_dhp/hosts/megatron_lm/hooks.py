@@ -35,6 +35,11 @@ _START_UP = (
     Hook(f"{_STATE}:initialize_model_parallel", partial(startup.begin_run, HOST), "creates DHP's communicators"),
     Hook(f"{_STATE}:destroy_model_parallel", partial(startup.end_run, HOST), "ends the data workers"),
     Hook(
+        "megatron.core.ssm.gated_delta_net:GatedDeltaNet.__init__",
+        during_run(handlers.build_delta_net),
+        "makes stock gated delta nets follow plans",
+    ),
+    Hook(
         "megatron.core.transformer.attention:Attention.__init__",
         during_run(handlers.build_attention),
         "puts DHP's attention into stock layers",

@@ -6,6 +6,8 @@ import json
 from dataclasses import dataclass
 
 import torch
+import transformers
+from megatron.bridge import AutoBridge
 from megatron.bridge.data.base import DatasetProvider
 from megatron.bridge.data.collators.sequence import prepare_sequence_batch
 from megatron.bridge.data.sft_processing import PromptCompletionSFTPreprocessingConfig
@@ -26,6 +28,7 @@ from transformers.models.qwen3_vl.configuration_qwen3_vl import Qwen3VLVisionCon
 
 from megatron_dhp.bridge import enable
 from megatron_dhp.hosts.bridge import cpu
+from tests.delta_nets import stand_in_for_fla
 from tests.hosts.bridge.stand_ins import use_local_layers
 from tests.recomputing import vary_recompute
 
@@ -112,6 +115,35 @@ class Data(DatasetProvider):
         return *splits, None
 
 
+def qwen3_5(kind):
+    """As Bridge's recipes get it, but for what needs Transformer Engine or is refused."""
+    text = dict(
+        num_hidden_layers=4, layer_types=["linear_attention", "full_attention"] * 2, hidden_size=32,
+        num_attention_heads=4, num_key_value_heads=2, head_dim=16, vocab_size=VOCABULARY, rms_norm_eps=1e-2,
+        linear_num_key_heads=2, linear_num_value_heads=4, linear_key_head_dim=8, linear_value_head_dim=8,
+        rope_parameters=dict(rope_type="default", rope_theta=100, partial_rotary_factor=0.5, mrope_section=[2, 1, 1]),
+        initializer_range=0.2, max_position_embeddings=LONGEST, dtype="float32",
+    )  # fmt: skip
+    if kind == "moe":
+        sizes = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16, shared_expert_intermediate_size=16)
+        source = transformers.Qwen3_5MoeTextConfig(**text, **sizes, architectures=["Qwen3_5MoeForCausalLM"])
+    else:
+        tower = dict(
+            depth=1, hidden_size=16, intermediate_size=32, num_heads=2, patch_size=2, out_hidden_size=32,
+            num_position_embeddings=16,
+        )  # fmt: skip
+        source = transformers.Qwen3_5Config(
+            text_config=text | {"intermediate_size": 48}, vision_config=tower, image_token_id=IMAGE,
+            video_token_id=VIDEO, vision_start_token_id=START, vision_end_token_id=END,
+            architectures=["Qwen3_5ForConditionalGeneration"],
+        )  # fmt: skip
+    model = AutoBridge.from_hf_config(source).get_model_config()
+    model.layernorm_zero_centered_gamma = model.cross_entropy_loss_fusion = False
+    model.moe_router_load_balancing_type, model.moe_aux_loss_coeff = "none", 0.0
+    model.seq_length, model.calculate_per_token_loss, model.pipeline_dtype = LONGEST, True, torch.float32
+    return model
+
+
 def tiny_config(family):
     language = dict(
         num_layers=4, hidden_size=32, ffn_hidden_size=48, num_attention_heads=4,
@@ -121,7 +153,9 @@ def tiny_config(family):
         init_method_std=0.2, cross_entropy_loss_fusion=False, calculate_per_token_loss=True,
         pipeline_dtype=torch.float32,
     )  # fmt: skip
-    if family == "qwen":
+    if family.endswith("3.5"):
+        model = qwen3_5(family.removesuffix("3.5"))
+    elif family == "qwen":
         tower = Qwen3VLVisionConfig(
             depth=2, deepstack_visual_indexes=[0, 1], hidden_size=16, intermediate_size=32, num_heads=2, patch_size=2,
             out_hidden_size=32, num_position_embeddings=16,
@@ -151,7 +185,11 @@ def tiny_config(family):
         optimizer=sections.OptimizerConfig(lr=3e-3, min_lr=0.0, adam_eps=1e-5, weight_decay=0.0),
         scheduler=sections.SchedulerConfig(lr_decay_style="constant", start_weight_decay=0.0, end_weight_decay=0.0),
         dataset=Data(
-            media=family == "qwen", dataloader_type="single", num_workers=0, persistent_workers=False, pin_memory=False
+            media=family.startswith("qwen"),
+            dataloader_type="single",
+            num_workers=0,
+            persistent_workers=False,
+            pin_memory=False,
         ),
         tokenizer=sections.TokenizerConfig(tokenizer_type="NullTokenizer", vocab_size=VOCABULARY - 1),
         checkpoint=sections.CheckpointConfig(),
@@ -207,6 +245,7 @@ def train(family, step, settings, dhp=True):
         enable(config, "dhp.cpu=true", *(f"{key}={json.dumps(value)}" for key, value in settings.items()))
     else:
         cpu.enable(config)
+        stand_in_for_fla()
         for key, value in settings.items():
             setattr(getattr(config, key.partition(".")[0]), key.partition(".")[2], value)
     seen, callbacks = {"steps": {}, "validation": []}, CallbackManager()

@@ -1,4 +1,4 @@
-"""Lets Bridge be imported and its Qwen3-VL be built with no GPU and no Transformer Engine."""
+"""Lets Bridge be imported and its Qwen3-VL and Qwen3.5 be built with no GPU and no Transformer Engine."""
 
 import builtins
 import importlib
@@ -66,6 +66,7 @@ class FrameAttention(torch.nn.Module):
 
 
 def use_local_layers():
+    from megatron.bridge.models.qwen.modeling_qwen35 import hybrid
     from megatron.bridge.models.qwen_vl import qwen3_vl_provider
     from megatron.bridge.models.qwen_vl.modelling_qwen3_vl import model
     from megatron.bridge.peft import utils
@@ -73,6 +74,8 @@ def use_local_layers():
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
     from megatron.core.transformer.enums import AttnMaskType
     from megatron.core.transformer.torch_norm import WrappedTorchNorm
+
+    from tests.delta_nets import local_hybrid_stack
 
     def tower_layer():
         spec = get_gpt_layer_local_spec()
@@ -87,5 +90,7 @@ def use_local_layers():
     model.get_vit_layer_with_transformer_engine_spec = tower_layer
     utils.HAVE_TE = False  # PEFT takes Megatron's placeholders for the real classes
     model.TENorm = WrappedTorchNorm
+    hybrid.hybrid_stack_spec = local_hybrid_stack(hybrid.hybrid_stack_spec)
+    hybrid.TESpecProvider = lambda: types.SimpleNamespace(layer_norm=lambda for_qk: WrappedTorchNorm)
     model.TEColumnParallelLinear = tensor_parallel.ColumnParallelLinear
     model.TERowParallelLinear = tensor_parallel.RowParallelLinear

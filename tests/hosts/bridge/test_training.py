@@ -35,7 +35,7 @@ def start(bridge, tmp_path_factory):
     def write(family):
         folder = str(tmp_path_factory.mktemp(family))
         settings = {"checkpoint.save": folder, "train.train_iters": 1, "validation.eval_iters": 0}
-        bridge.run("jobs.train", 1, family, "vlm" if family == "qwen" else "gpt", settings, False)
+        bridge.run("jobs.train", 1, family, "vlm" if family.startswith("qwen") else "gpt", settings, False)
         return {"checkpoint.pretrained_checkpoint": folder}
 
     return write
@@ -45,7 +45,7 @@ def start(bridge, tmp_path_factory):
 def reference(bridge, start):
     @functools.cache
     def run(family, **data):
-        step = "vlm" if family == "qwen" else "gpt"
+        step = "vlm" if family.startswith("qwen") else "gpt"
         return bridge.run("jobs.train", 1, family, step, start(family) | data, False)[0].value
 
     return run
@@ -122,6 +122,18 @@ def test_qwen3_vl_in_a_pipeline_with_a_frozen_tower(train, reference):
     frozen = {"model.freeze_vision_model": True}
     run = train(4, "qwen", "vlm", PP2 | DECENTRALIZED | frozen | {"dhp.max_tokens_per_rank": 70})
     assert_same(run, reference("qwen", **frozen))
+
+
+def test_qwen3_5_with_vision_and_overlap(train, reference):
+    run = train(3, "qwen3.5", "qwen", OVERLAP | AUTO | {"ddp.bucket_size": 100, "dhp.max_tokens_per_rank": 40})
+    assert_same(run, reference("qwen3.5"))
+    assert (1, 3) in run["shapes"] and "on supervised rows only" in run["output"]
+
+
+def test_qwen3_5_with_experts_in_a_pipeline(train, reference):
+    run = train(4, "moe3.5", "gpt", PP2 | RECOMPUTE | {"dhp.max_tokens_per_rank": 40})
+    assert_same(run, reference("moe3.5"))
+    assert len(run["shapes"]) > 1
 
 
 def test_lora_on_a_builders_model(train, reference):
