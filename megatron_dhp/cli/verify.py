@@ -15,6 +15,9 @@ _LIMITS: dict[str, Annotation] = {
     "heads": _UpTo1024,
     "kv_heads": _UpTo1024,
     "head_dim": _UpTo1024,
+    "linear_key_heads": Annotated[int, Between(0, 256)],
+    "linear_value_heads": Annotated[int, Between(1, 256)],
+    "linear_head_dim": Annotated[int, Between(1, 256)],
     "max_shapes": Count,
     "tokens": Annotated[int, Between(1, 2**24)],
     "message_mb": Annotated[float, Between(1e-6, 16384)],
@@ -28,6 +31,8 @@ def main(argv: Sequence[str]) -> int:
         convert(kind | None, given.get(name), flag(name))
     if given["heads"] % given["kv_heads"]:
         raise DHPError(f"--kv-heads {given['kv_heads']} does not divide --heads {given['heads']}; change one of them")
+    if (keys := given["linear_key_heads"]) and (values := given["linear_value_heads"]) % keys:
+        raise DHPError(f"--linear-key-heads {keys} does not divide --linear-value-heads {values}; change one of them")
 
     # Imported late, so that --help and mistakes in the flags need not wait for torch.
     from megatron_dhp.tools.verify import run
@@ -53,6 +58,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--heads", type=int, default=32, metavar="N", help="query heads of one TP rank (default: 32)")
     add("--kv-heads", type=int, default=8, metavar="N", help="KV heads of one TP rank (default: 8)")
     add("--head-dim", type=int, metavar="N", help="default: 128, or 16 on the CPU")
+    add("--linear-key-heads", type=int, default=16, metavar="N", help="of a gated delta net; 0 skips it (default: 16)")
+    add("--linear-value-heads", type=int, default=32, metavar="N", help="of a gated delta net (default: 32)")
+    add("--linear-head-dim", type=int, metavar="N", help="default: 128, or 8 on the CPU")
     add("--max-shapes", type=int, default=32, metavar="N", help="beyond this many, check a spread (default: 32)")
     add("--tokens", type=int, metavar="N", help="length of the timed sample (default: 65536, or 2048 on the CPU)")
     add("--message-mb", type=float, metavar="MB", help="size of the timed messages (default: 64, or 4 on the CPU)")

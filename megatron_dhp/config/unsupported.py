@@ -115,6 +115,7 @@ def unsupported_features(settings: object) -> Iterator[Refusal]:
     yield from _sharded_weights(settings)
     yield from _coupled_balance_losses(settings)
     yield from _hybrid_prediction_layers(settings)
+    yield from _mask_that_delta_nets_ignore(settings)
     if _has_experts(settings):
         for (name, choice), (reason, remedy) in UNSUPPORTED_CHOICES.items():
             value = getattr(settings, name, None)
@@ -144,6 +145,13 @@ def _hybrid_prediction_layers(settings: object) -> Iterator[Refusal]:
     if is_hybrid and (depth := getattr(settings, "mtp_num_layers", None)):
         reason = "a HybridModel's multi-token prediction shifts tokens across ranks by the static group"
         yield unsupported("mtp_num_layers", depth, reason, "set it to 0")
+
+
+def _mask_that_delta_nets_ignore(settings: object) -> Iterator[Refusal]:
+    variant = getattr(settings, "experimental_attention_variant", None)
+    if getattr(settings, "reset_attention_mask", False) and (variant or "G" in str(_layer_pattern(settings))):
+        reason = "Megatron's gated delta nets ignore that mask, and DHP would keep documents apart in them"
+        yield unsupported("reset_attention_mask", True, reason, "drop it, or give packed samples")
 
 
 def _sharded_weights(settings: object) -> Iterator[Refusal]:

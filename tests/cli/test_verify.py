@@ -16,6 +16,8 @@ from megatron_dhp.tools.verify import checks, parity, speed
 from tests.ranks import launch
 
 SMALL = ["verify", "--device", "cpu", "--heads", "2", "--kv-heads", "2", "--tokens", "100", "--message-mb", "0.01"]
+SMALL += ["--linear-key-heads", "0"]
+DELTA_NET = ["--linear-key-heads", "1", "--linear-value-heads", "2"]
 
 
 def rank_main(prepare, flags):
@@ -44,7 +46,7 @@ def two_nodes():
 
 
 def test_a_sound_cluster_passes(tmp_path):
-    statuses, output, report = verify(tmp_path, 4, prepare=two_nodes)
+    statuses, output, report = verify(tmp_path, 4, *DELTA_NET, prepare=two_nodes)
     assert statuses == [0] * 4 and "PASSED" in output and "kernel cpu" in output
     assert (report["version"], report["passed"], report["node_of_rank"]) == (1, True, [0, 0, 0, 1])
     assert len(cases(report, "attention", "ok")) == 7 and "group of 4, a2a 2 x ring 2" in output
@@ -53,6 +55,8 @@ def test_a_sound_cluster_passes(tmp_path):
     ]
     assert cases(report, "link", "measured") == ["within a node", "between nodes", "a ring of all ranks"]
     assert len(cases(report, "speed", "measured")) == 5 and cases(report, "control", "ok")
+    sizes = [f"group of {size}" for size in (1, 2, 3, 4)]
+    assert cases(report, "delta net", "ok") == ["kernel", "communication turned off", *sizes]
     assert report["settings"]["NCCL_DEBUG"] == "WARN" and "private" not in json.dumps(report)
 
 
@@ -77,7 +81,8 @@ def one_rank_sends_nan():
 
 
 def test_a_link_that_corrupts_data_is_caught(tmp_path):
-    statuses, _, report = verify(tmp_path, 2, "--skip-speed", prepare=one_rank_sends_nan)
+    statuses, _, report = verify(tmp_path, 2, "--skip-speed", *DELTA_NET, prepare=one_rank_sends_nan)
+    assert cases(report, "delta net", "FAILED") == ["group of 2"]
     assert statuses == [1, 1] and len(cases(report, "attention", "FAILED")) == 2
     assert cases(report, "collectives", "FAILED") and not cases(report, "one device", "FAILED")
 

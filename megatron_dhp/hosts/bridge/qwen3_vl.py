@@ -144,7 +144,7 @@ def _encode(model: Qwen3VLModel, batch: DeviceBatch) -> Tensor:
         grids = [(1, vision.spatial_merge_size, vision.spatial_merge_size)]
         patches = torch.zeros(vision.spatial_merge_size**2, _patch_width(model), device=device)
     else:
-        shape = (0, 1 + len(vision.deepstack_visual_indexes), model.config.hidden_size)
+        shape = (0, 1 + len(getattr(vision, "deepstack_visual_indexes", ())), model.config.hidden_size)
         return torch.zeros(shape, dtype=model.config.params_dtype, device=device, requires_grad=trainable)
     main, deepstack = tower(hidden_states=patches, grid_thw=torch.tensor(grids, device=device))
     features = torch.stack([main, *deepstack], dim=1).to(model.config.params_dtype)

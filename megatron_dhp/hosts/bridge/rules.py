@@ -120,6 +120,8 @@ def _key(setting: str) -> str:
     """Bridge's key for an argument of Megatron-LM. What only Bridge has is named by its key already."""
     if setting in _REFUSED or setting == "world_size":
         return setting
+    if setting == "reset_attention_mask":
+        return f"dataset.{setting}"
     return next((name for name, key in known_keys().items() if key.argument == setting), f"model.{setting}")
 
 
@@ -130,6 +132,8 @@ class _Settings:
         self._sections = (config.model, config.ddp, config.dist, config.validation)
         self.micro_batch_size = config.train.micro_batch_size
         self.sft = any(getattr(config.dataset, name, None) for name in _PACKING)
+        reads_mask = _read(config, "dataset.skip_getting_attention_mask_from_dataset") is False
+        self.reset_attention_mask = reads_mask and _read(config, "dataset.reset_attention_mask")
 
     def __getattr__(self, name: str) -> object:
         values = [getattr(section, name) for section in self._sections if hasattr(section, name)]

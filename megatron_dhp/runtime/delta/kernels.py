@@ -52,11 +52,12 @@ class DeltaKernel(ABC):
     @abstractmethod
     def run(
         self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, initial: Tensor | None, runs: Runs
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor | None]:
         """The output [T, H, V] and each run's last state [runs, H, K, V] in at least fp32, both with gradients.
 
-        It takes q and k [T, H, K], v [T, H, V], `log_decay` and `beta` [T, H], and each run's first state, or None
-        for zeros. Each row does `S *= exp(log_decay); S += beta * outer(k, v - k @ S)`, and gives `q @ S / sqrt(K)`.
+        It takes q and k [T, H, K], v [T, H, V], `log_decay` and `beta` [T, H], and each run's first state. With
+        None for that, runs start from zeros and their last states may be left out.
+        Each row does `S *= exp(log_decay); S += beta * outer(k, v - k @ S)`, and gives `q @ S / sqrt(K)`.
         """
 
 
@@ -67,7 +68,7 @@ class TorchDeltaKernel(DeltaKernel):
 
     def run(
         self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, initial: Tensor | None, runs: Runs
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor | None]:
         inputs = (q, k, v, log_decay, beta, initial, runs)
         return checkpoint(chunked_delta_rule, *inputs, use_reentrant=False, preserve_rng_state=False)
 
@@ -92,7 +93,7 @@ class FlaDeltaKernel(TorchDeltaKernel):
 
     def run(
         self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, initial: Tensor | None, runs: Runs
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor | None]:
         if len(runs.lengths) * v.shape[1] > _FLA_MOST_STATES:
             return super().run(q, k, v, log_decay, beta, initial, runs)
         out, final = self._rule(
@@ -103,7 +104,7 @@ class FlaDeltaKernel(TorchDeltaKernel):
             beta=beta[None],
             scale=k.shape[2] ** -0.5,
             initial_state=initial,
-            output_final_state=True,
+            output_final_state=initial is not None,
             cu_seqlens=runs.offsets,
         )
         return out[0], final

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -49,7 +50,7 @@ def mix_tokens(
             blank = pack.blank_states(heads, torch.promote_types(v.dtype, torch.float32))
             both, summaries = kernel.run(q, k, pad(v, (0, heads.key_dim)), log_decay, beta, blank, pack.pieces)
             out, readers = both.split([heads.value_dim, heads.key_dim], dim=2)
-            states = incoming_states(summaries.unflatten(0, (-1, 2)), pack.group, arrivals, replay)
+            states = incoming_states(cast(Tensor, summaries).unflatten(0, (-1, 2)), pack.group, arrivals, replay)
             out = out + _read(readers.contiguous(), states.to(out.dtype), pack)
     out, tail = pack.real_rows(out), pack.rows - pack.piece_rows
     return pad(out, (0, 0, 0, 0, 0, tail)) if tail else out

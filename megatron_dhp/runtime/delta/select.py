@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 _TRIAL_RUNS = (3, 70, 1)  # within a tile and across two
 _TRIAL_HEADS = 2  # with inputs of their own; the others repeat them
-_RESULTS = ("out", "the last state", "dq", "dk", "dv", "ddecay", "dbeta")
+_RESULTS = ("dq", "dk", "dv", "ddecay", "dbeta", "out", "the last state")
 
 
 class DeltaChoice(NamedTuple):
@@ -84,13 +84,15 @@ def _trial_faults(kernel: DeltaKernel, *, in_group: bool) -> list[str]:
     by_run = zip(*(each.split(list(_TRIAL_RUNS)) for each in leaves), first.double(), strict=True)
     outs, lasts = zip(*(recurrence(*run) for run in by_run), strict=True)
     exact = [torch.cat(outs), torch.stack(lasts)]
-    exact += torch.autograd.grad(exact, leaves, [dout.double(), dlast.double()])
+    exact = [*torch.autograd.grad(exact, leaves, [dout.double(), dlast.double()]), *exact]
 
     *leaves, first, dout, dlast = (for_all_heads(each).to(workload.device) for each in (*inputs, first, dout, dlast))
     q, k, v, log_decay, beta = (each.requires_grad_() for each in leaves)
     runs = Runs(np.array(_TRIAL_RUNS), workload.device)
-    found = list(kernel.run(q, k, v, log_decay, beta, first if in_group else None, runs))
-    found += torch.autograd.grad(found[: 1 + in_group], leaves, [dout, dlast][: 1 + in_group])
+    out, last = kernel.run(q, k, v, log_decay, beta, first if in_group else None, runs)
+    found = [out, last] if in_group and last is not None else [out]
+    found = [*torch.autograd.grad(found, leaves, [dout, dlast][: len(found)]), *found]
+    exact = exact[: len(_RESULTS) - (not in_group)]
     errors = [worst_row(ours, *[for_all_heads(theirs)] * 2) for ours, theirs in zip(found, exact, strict=True)]
     limit = limit_for(workload.dtype)
-    return [f"{name} is off by {error:.1e}" for name, error in zip(_RESULTS, errors, strict=True) if error > limit]
+    return [f"{name} is off by {error:.1e}" for name, error in zip(_RESULTS, errors, strict=False) if error > limit]

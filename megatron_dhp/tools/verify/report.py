@@ -25,7 +25,10 @@ from megatron_dhp.version import __version__
 FORMAT_VERSION = 1
 REPORT_FILE = json_kind("a report of verify", lambda document: document.keys() >= {"passed", "finished", "findings"})
 
-_PACKAGES = ("megatron-core", "transformer-engine", "flash-attn", "flash-attn-3", "triton", "torch-npu", "mindspeed")
+_PACKAGES = (
+    *("megatron-core", "transformer-engine", "flash-attn", "flash-attn-3", "fla-core", "triton"),
+    *("torch-npu", "mindspeed"),
+)
 # Variables that take numbers and keywords, by prefix.
 _SETTINGS = {
     "NCCL_": """

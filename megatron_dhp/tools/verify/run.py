@@ -12,16 +12,18 @@ import torch.distributed as dist
 
 from megatron_dhp.errors import DHPError
 from megatron_dhp.outputs import check_output, is_stream
+from megatron_dhp.runtime.delta.kernels import DeltaHeads, DeltaWorkload
 from megatron_dhp.runtime.device import accelerator, backend_for, leave_job
 from megatron_dhp.runtime.groups import RankPool
 from megatron_dhp.runtime.kernels import select_kernel
 from megatron_dhp.tools.verify.checks import Checks, from_all_ranks
+from megatron_dhp.tools.verify.delta_net import delta_net_findings
 from megatron_dhp.tools.verify.report import REPORT_FILE, Finding, Report, environment
 from megatron_dhp.tools.verify.speed import Heads
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-DEFAULTS_ON_CPU = {"dtype": "fp32", "head_dim": 16, "tokens": 2048, "message_mb": 4}
-DEFAULTS_ON_ACCELERATORS = {"dtype": "bf16", "head_dim": 128, "tokens": 65536, "message_mb": 64}
+DEFAULTS_ON_CPU = {"dtype": "fp32", "head_dim": 16, "linear_head_dim": 8, "tokens": 2048, "message_mb": 4}
+DEFAULTS_ON_ACCELERATORS = {"dtype": "bf16", "head_dim": 128, "linear_head_dim": 128, "tokens": 65536, "message_mb": 64}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +36,9 @@ class Options:
     heads: int
     kv_heads: int
     head_dim: int
+    linear_key_heads: int
+    linear_value_heads: int
+    linear_head_dim: int
     max_shapes: int
     tokens: int
     message_mb: float
@@ -147,6 +152,13 @@ def _findings(options: Options, device: torch.device, report: Report) -> Iterato
     yield from checks.one_device()
     yield from checks.control()
     yield from checks.groups(options.max_shapes, communicate=not options.no_communication)
+    if options.linear_key_heads:
+        size = options.linear_head_dim
+        linear = DeltaHeads(
+            key_heads=options.linear_key_heads, value_heads=options.linear_value_heads, key_dim=size, value_dim=size
+        )
+        workload = DeltaWorkload(device=device, dtype=dtype, heads=linear)
+        yield from delta_net_findings(pool, workload, options.max_shapes, communicate=not options.no_communication)
     if not options.skip_speed:
         yield from checks.links(max(4, int(options.message_mb * 1e6)))
         yield from checks.speeds(options.tokens)

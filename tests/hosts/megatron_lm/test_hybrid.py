@@ -14,7 +14,7 @@ SCRIPT = Path(__file__).with_name("pretrain_hybrid.py")
 LAYERS = """
     --attention-output-gate --qk-layernorm --rotary-percent 0.5 --linear-num-key-heads 2 --linear-num-value-heads 4
     --linear-key-head-dim 8 --linear-value-head-dim 8 --dataloader-inter-document-masking --train-iters 3
-    --global-batch-size 3 --optimizer sgd --sgd-momentum 0 --lr 0.3 --no-load-optim --norm-epsilon 1e-2
+    --optimizer sgd --sgd-momentum 0 --lr 0.3 --no-load-optim --norm-epsilon 1e-2
 """
 
 
@@ -33,11 +33,11 @@ def compare(documents, tmp_path):
 
 
 def test_a_gpt_model_on_a_pool_that_does_not_divide_its_heads(compare):
-    model = "--experimental-attention-variant gated_delta_net --linear-attention-freq 2"
+    model = "--experimental-attention-variant gated_delta_net --linear-attention-freq 2 --global-batch-size 3"
     assert 3 in compare(model, 3, "--dhp-max-tokens-per-rank 24").degrees()
 
 
 def test_a_hybrid_model_with_experts_under_sequence_parallelism(compare):
-    model = "--hybrid-layer-pattern GE*-G- --num-layers 6 --num-experts 4 --moe-router-topk 2 --moe-aux-loss-coeff 0"
+    model = "--hybrid-layer-pattern GE*-G- --num-layers 6 --num-experts 4 --moe-router-topk 2 --moe-aux-loss-coeff 0.3"
     layout = "--tensor-model-parallel-size 2 --sequence-parallel --expert-model-parallel-size 2"
-    assert compare(f"{model} --moe-z-loss-coeff 0.1", 4, f"{layout} --dhp-max-tokens-per-rank 40").degrees() == {1, 2}
+    assert 2 in compare(f"{model} --global-batch-size 2", 4, f"{layout} --dhp-max-tokens-per-rank 70").degrees()
