@@ -130,6 +130,7 @@ def _parser() -> argparse.ArgumentParser:
         megatron.add_argument(f"--{name}", type=int, metavar="N")
     for name in ("group-query-attention", "sft", "use-varlen-dataset", "no-save-optim", "recompute-activations"):
         megatron.add_argument(f"--{name}", action="store_true")
+    megatron.add_argument("--reset-attention-mask", action="store_true")
     megatron.add_argument("--moe-aux-loss-coeff", nargs="+", type=float, metavar="WEIGHT")
     megatron.add_argument("--recompute-granularity", metavar="KIND")
     megatron.add_argument("--save", metavar="DIR")

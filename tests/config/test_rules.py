@@ -47,6 +47,7 @@ REFUSED_WITH_DHP = [
     ("--hybrid-layer-pattern G-*- --mtp-num-layers 1", "HybridModel's multi-token prediction"),
     ("--is-hybrid-model", "give --hybrid-layer-pattern"),
     ("--experimental-attention-variant gdn2", "use gdn"),
+    ("--hybrid-layer-pattern G-*- --reset-attention-mask", "ignore that mask"),
     (f"--dhp-a2a-size 3 {GQA} 4", "among 1, 2, 4"),
     (f"--dhp-a2a-size 4 {CP4} {HIERARCHY} 2 2", "over the bound 2"),
     ("--dhp-solver static --dhp-static-degree 8 --world-size 8 --tensor-model-parallel-size 2", "pool has 4 ranks"),

@@ -1,6 +1,8 @@
 """The gated delta net layer against transformers' own, on groups and under TP, and what recompute repeats of it."""
 
 from collections import Counter
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import torch
@@ -106,6 +108,16 @@ def assert_matches(oracle, group, layer, twice=False):
     torch.testing.assert_close(gradients, in_megatrons_layout(oracle[1], tp), rtol=1e-4, atol=1e-4)
 
 
+def assert_the_probe_misses_no_state(pool, layer):
+    from megatron_dhp.engine.probe import probe_delta_nets
+    from megatron_dhp.runtime.delta import mixer
+
+    problem = SimpleNamespace(allowed_shapes=lambda: [(1, 4)])
+    assert probe_delta_nets([layer], problem, pool) is None
+    with mock.patch.object(mixer, "_read", lambda readers, states, pack: 0 * states.sum()):
+        assert "not those of unsplit samples" in str(probe_delta_nets([layer], problem, pool))
+
+
 def cases():
     from megatron_dhp.runtime.groups import GroupView
 
@@ -122,6 +134,7 @@ def cases():
         layer = build_layer(oracle[0])
         setattr(layer, part, True)
         assert_matches(oracle, pool.view(range(4)), layer)
+    assert_the_probe_misses_no_state(pool, layer)
     pool = join(tp=2)
     for split in (False, True):
         assert_matches(oracle, pool.view(range(2)), build_layer(oracle[0], sequence_parallel=split), twice=split)
