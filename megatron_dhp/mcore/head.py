@@ -72,10 +72,9 @@ def _forward_hybrid(head: "SupervisedHead", original: Callable[..., Tensor], *ar
 
 def _batch_that_wants_losses(model: GPTModel, given: dict[str, Any]) -> DeviceBatch | None:
     batch, labels = running_batch(), given.get("labels")
-    wants_logits = labels is None or given.get("output_processor") or given.get("runtime_gather_output")
-    if batch is None or wants_logits or labels.shape != (1, batch.rows) or why_full_logits(model):
+    if batch is None or labels is None or given.get("output_processor") or given.get("runtime_gather_output"):
         return None
-    return batch
+    return None if labels.shape != (1, batch.rows) or why_full_logits(model) else batch
 
 
 class _Gradients(NamedTuple):

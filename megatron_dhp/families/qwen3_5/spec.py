@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from megatron_dhp.families.qwen3_vl.spec import plain_encoder
-from megatron_dhp.registry import Family, Preset
+from megatron_dhp.registry import BRIDGE, PRETRAIN_GPT, Family, Preset
 
 _DECODERS = ("qwen3_5_text", "qwen3_5_moe_text")
 _TOWERS = {
@@ -58,6 +58,7 @@ TEXT_FAMILY = Family(
     tiny="megatron_dhp.families.qwen3_5.tiny:tiny_text_model",
     stored_prefixes={"language_model.": ""},  # as in the checkpoint that it was taken from
     untrained_prefixes=("mtp.",),
+    other_hosts=(PRETRAIN_GPT, BRIDGE),
 )
 FAMILY = replace(
     TEXT_FAMILY,
@@ -68,5 +69,6 @@ FAMILY = replace(
     encoder=plain_encoder,
     tiny="megatron_dhp.families.qwen3_5.tiny:tiny_model",
     stored_prefixes={},
+    other_hosts=(BRIDGE,),
     presets={f"qwen3.5-{size.lower()}": _preset(size) for size in _PUBLISHED},
 )
