@@ -36,6 +36,10 @@ def _layer_pattern(settings: object) -> str | None:
     return getattr(settings, "hybrid_layer_pattern", None) or getattr(settings, "hybrid_override_pattern", None)
 
 
+def _is_hybrid(settings: object) -> bool:
+    return bool(_layer_pattern(settings) or getattr(settings, "is_hybrid_model", False))
+
+
 def _has_known_layers(settings: object) -> bool:
     return set(str(_layer_pattern(settings)).rstrip("/")) <= set("G*-E|")
 
@@ -66,7 +70,12 @@ UNSUPPORTED = (
     Unsupported("hybrid_override_pattern", _MIXING, str, remedy=_OWN_LAYERS, unless=_has_known_layers),
     Unsupported("is_hybrid_model", _MIXING, remedy="give {hybrid_layer_pattern}", unless=_names_its_layers),
     Unsupported("moe_shortcut_connection", "layers that run side by side have not been shown to match under DHP"),
-    Unsupported("mtp_num_layers", "multi-token prediction shifts tokens across ranks by the static group", int),
+    Unsupported(
+        "mtp_num_layers",
+        "multi-token prediction shifts tokens across ranks by the static group",
+        int,
+        unless=_is_hybrid,
+    ),
     Unsupported("enable_mhc_connections", "several residual streams have not been shown to match under DHP"),
     Unsupported("use_torch_fsdp2", _FSDP),
     Unsupported("use_megatron_fsdp", _FSDP),
@@ -141,8 +150,7 @@ def _coupled_balance_losses(settings: object) -> Iterator[Refusal]:
 
 
 def _hybrid_prediction_layers(settings: object) -> Iterator[Refusal]:
-    is_hybrid = _layer_pattern(settings) or getattr(settings, "is_hybrid_model", False)
-    if is_hybrid and (depth := getattr(settings, "mtp_num_layers", None)):
+    if _is_hybrid(settings) and (depth := getattr(settings, "mtp_num_layers", None)):
         reason = "a HybridModel's multi-token prediction shifts tokens across ranks by the static group"
         yield unsupported("mtp_num_layers", depth, reason, "set it to 0")
 

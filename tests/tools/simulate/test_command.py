@@ -208,7 +208,7 @@ HYBRID = {**TEXT, "linear_num_key_heads": 16, "layer_types": ["linear_attention"
             None,
         ),
         ({**TEXT, "model_type": "deepseek_v3", "kv_lora_rank": 64}, [], "multi-latent attention"),
-        ({"model_type": "qwen3_5", "text_config": HYBRID, "vision_config": VISION}, ["vlm.py"], None),
+        ({"model_type": "qwen3_5", "text_config": HYBRID, "vision_config": VISION}, ["vlm.py", "Bridge"], None),
         ({"model_type": "qwen3_vl_moe", "text_config": TEXT, "vision_config": VISION}, ["vlm.py"], None),
         (
             {**TEXT, "model_type": "qwen2_vl", "vision_config": {"depth": 2, "embed_dim": 64, "patch_size": 14}},
