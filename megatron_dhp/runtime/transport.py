@@ -45,7 +45,7 @@ class Transport(Protocol):
 class Communicator:
     """A real process group that carries nothing but our transfers."""
 
-    def __init__(self, group: dist.ProcessGroup, device: torch.device, *, all_pairs: bool) -> None:
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, *, all_pairs: bool = False) -> None:
         self.group, self.device, self._all_pairs = group, device, all_pairs
         self._rank = dist.get_rank()
         self._batched = _batching_wanted()
