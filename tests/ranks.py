@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 import traceback
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from multiprocessing.connection import wait
@@ -34,7 +34,6 @@ class Outcome:
 
 
 QUICK = "MEGATRON_DHP_QUICK_TESTS"  # the variable that `pytest --quick` sets
-_BYTES_FOR_TWO_JOBS = 20e9
 _TRAINING_FLAGS = re.compile(r"--(lr|dhp-cpu)\b")
 
 
@@ -51,18 +50,10 @@ def one_job_at_a_time():
 
 @contextmanager
 def _turn():
-    """Small machines cannot hold two jobs of several ranks, so these take turns. Elsewhere two may run."""
-    second = os.environ.get("PYTEST_XDIST_WORKER") == "gw1" and _memory_bytes() >= _BYTES_FOR_TWO_JOBS
-    with open(Path(tempfile.gettempdir(), f"megatron-dhp-ranks{'-2' * second}.lock"), "a") as lock:
+    """Small machines cannot hold two jobs of several ranks, so parallel test sessions take turns."""
+    with open(Path(tempfile.gettempdir(), "megatron-dhp-ranks.lock"), "a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
-
-
-def _memory_bytes():
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with suppress(OSError, ValueError):  # a container may be given less
-        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return memory
 
 
 def _rank_main(function, args, environment, stem):
