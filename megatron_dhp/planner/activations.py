@@ -195,7 +195,7 @@ class Activations:
         if vision.trainable:
             kept += vision.patch_width * width + vision.layers * (vision.hidden * width if vision.recompute else layer)
         pixels = vision.patch_width * (1 + width + (FP32_BYTES + 2 * width) / PIXEL_PARTS)
-        encoding = (1 + vision.recompute) * layer + 4 * vision.hidden * FP32_BYTES
+        encoding: float = (1 + vision.recompute) * layer + 4 * vision.hidden * FP32_BYTES
         # An encoder of tiles holds their values to its end, and another only their bytes.
         encoding = encoding + pixels if vision.tiled else max(encoding + vision.patch_width, pixels - kept)
         # Features are placed in whole rows on every TP rank, before those are summed.

@@ -83,6 +83,24 @@ def test_the_ends_of_a_model_carry_its_tower_embedding_and_output_layer(with_mod
     assert first.seconds > 2 * decoder.seconds
 
 
+def test_a_models_layers_keep_the_figures_that_stored_messages_digest(with_model):
+    config = QWEN3_VL | {"vision_config": VISION | {"spatial_merge_size": 2}}
+    first, middle, *_, last = load_problem(with_model(config, tokens=8191, patches=777, samples=3)).job.layers
+    assert [(layer.seconds, layer.memory_bytes) for layer in (first, middle, last)] == [
+        (0.08482796324735999, 27476864319.5),
+        (0.06912236821171198, 6593069055.5),
+        (0.252631299017472, 40195998993.5),
+    ]
+
+
+def test_a_profiles_output_layer_is_charged_to_the_last_layer(with_model):
+    path = with_model(profile="profile.json", tokens=100)
+    cost = dataclasses.replace(PROFILE.cost, seconds_per_supervised_token=5e-3)
+    dataclasses.replace(PROFILE, cost=cost).save("job/profile.json")
+    layers = load_problem(path).job.layers
+    assert (layers[1].seconds, layers[-1].seconds) == pytest.approx((2.5 / 4, 2.5 / 4 + 0.5))
+
+
 def test_deepstack_layers_stay_in_the_first_stage(with_model, pipeline):
     # So heavy a tower would otherwise get a stage with one layer.
     plan = json.loads(pipeline("plan", with_model(patches=2_000_000), "--megatron", "--json"))

@@ -30,6 +30,7 @@ def test_calibration_leaves_no_trace(layout, checkpoint, manifest, tmp_path):
     profile = Profile.load(file)
     assert plain.values[0]["problem"].cost == profile.cost
     assert ("bytes_per_second_between_nodes" in profile.quality["estimated"]) == (ranks_per_node is None)
+    assert ("recompute_seconds_per_token" in profile.quality["estimated"]) == ("--dhp-max-tokens-per-rank" in extra)
     assert "costs: measured now" in calibrated.output and "costs: measured earlier" in plain.output
 
 
@@ -41,6 +42,8 @@ def test_the_budget_fills_a_device_without_overflowing_it(checkpoint, manifest, 
 
     assert len({seen["problem"] for seen in run.values}) == 1
     assert run.values[0]["problem"].max_tokens_per_rank == Profile.load(file).memory["max_tokens_per_rank"]
+    memory = Profile.load(file).memory
+    assert memory["recomputed_tokens_per_rank"] > 1.5 * memory["max_tokens_per_rank"]
     assert len(run.steps[0]["micro_batches"]) > 1, "memory set no limit"
     assert 0.55 * capacity < max(peak for seen in run.values for peak in seen["peaks"]) < 0.95 * capacity
 
