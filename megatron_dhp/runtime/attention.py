@@ -164,19 +164,24 @@ def packed_attention(
 
     Every member of the pack's group must call it, and later run its backward. What padding and tail rows hold
     reaches no real row; their outputs are finite and their gradients zero. `scale` defaults to dim ** -0.5.
-    A layer that runs twice passes one `kept` to both calls, on every member.
+    A layer that runs twice passes one `kept` to both calls, on every member. v, and then the result, may be narrower
+    than `dim`, the kernel's head size; it is padded to that.
     """
     _check_inputs(q, k, v, pack, kernel)
-    return _PackedAttention.apply(q, k, v, pack, kernel, q.shape[2] ** -0.5 if scale is None else float(scale), kept)
+    scale, missing = q.shape[2] ** -0.5 if scale is None else float(scale), k.shape[2] - v.shape[2]
+    out = _PackedAttention.apply(q, k, pad(v, (0, missing)) if missing else v, pack, kernel, scale, kept)
+    return out[..., :-missing] if missing else out
 
 
 def _check_inputs(q: Tensor, k: Tensor, v: Tensor, pack: AttentionPack, kernel: BlockKernel) -> None:
     rows, workload = pack._rows, kernel.workload
     ends = (rows, workload.head_dim)
-    if k.shape != v.shape or any(t.dim() != 3 or t.shape[::2] != ends for t in (q, k)) or q.shape[1] % k.shape[1]:
+    values_fit = v.dim() == 3 and v.shape[:2] == k.shape[:2] and 0 < v.shape[2] <= ends[1]
+    if not values_fit or any(t.dim() != 3 or t.shape[::2] != ends for t in (q, k)) or q.shape[1] % k.shape[1]:
         raise DHPError(
             f"attention got q {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)}; this pack and kernel need "
-            f"q [{rows}, heads, {ends[1]}] and k, v [{rows}, kv_heads, {ends[1]}], with kv_heads dividing heads"
+            f"q [{rows}, heads, {ends[1]}] and k, v [{rows}, kv_heads, {ends[1]}], with kv_heads dividing heads; "
+            "v may be narrower"
         )
     if k.shape[1] % pack.group.a2a:
         raise DHPError(

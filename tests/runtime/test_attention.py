@@ -235,6 +235,15 @@ def test_a_second_run_takes_what_was_kept_and_repeats_nothing(monkeypatch, dtype
     assert on_threads(member, a2a * ring, CPU) == [[]] * (a2a * ring)
 
 
+def test_values_may_be_narrower_than_keys():
+    (q, k, v), pack, kernel = lone_member([9])
+    narrow = v[..., :5]
+    out = packed_attention(q, k, narrow, pack, kernel=kernel)
+    heads_first = (t.repeat_interleave(8 // t.shape[1], 1).transpose(0, 1) for t in (q, k, narrow))
+    expected = torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=True).transpose(0, 1)
+    torch.testing.assert_close(*([o, *torch.autograd.grad(o.square().sum(), (q, k, v))] for o in (out, expected)))
+
+
 def test_what_was_kept_serves_only_its_own_pack_and_only_unchanged():
     (qkv, pack, kernel), kept = lone_member([8]), KeptAttention()
     with torch.no_grad():
@@ -285,7 +294,7 @@ def test_deterministic_kernels_repeat_every_bit(device, dtype, one_exchange):
         (lambda q, k, v: (q[1:], k, v), r"q \[3, 8, 16\].*need q \[4, heads, 16\]"),
         (lambda q, k, v: (q[:, None], k, v), r"q \[4, 1, 8, 16\]"),
         (lambda q, k, v: (q[:, :7], k, v), "kv_heads dividing heads"),
-        (lambda q, k, v: (q, k, v[..., :8]), r"v \[4, 4, 8\]"),
+        (lambda q, k, v: (q, k, v.repeat(1, 1, 2)), r"v \[4, 4, 32\]"),
         (lambda q, k, v: (q, k.half(), v), "torch.float16"),
         (lambda q, k, v: (q, k, v), "a2a size 3 .* does not divide this rank's 4 KV heads"),
     ],
