@@ -31,20 +31,23 @@ def measure_budget(runner: TrialRunner, design: TrialDesign, allocator: Allocato
     """The most tokens that fit on every rank. The model must have run once, so that its workspaces exist."""
     ladder, cost = _Ladder(runner, design, allocator), design.problem.cost
     widest = design.shapes()[-2:]
-    rows = {shape: ladder.climb(_FIRST_ROWS, TEXT, shape) for shape in [ONE_RANK, *widest]}
+    alone = ladder.climb(_FIRST_ROWS, TEXT, ONE_RANK)
+    first_in_groups = max(_FIRST_ROWS, alone // _GROWTH)  # a group's buffers add far less
+    rows = {ONE_RANK: alone} | {shape: ladder.climb(first_in_groups, TEXT, shape) for shape in widest}
     hungriest = min(rows, key=rows.__getitem__)
     budget, memory = rows[hungriest], {}
     # Every mix of a full pack of text and a full pack of frames fits too, on whichever stage each peaks.
-    charges = [ladder.patch_charge(budget, 1.0, TEXT, hungriest)] if budget else [math.inf]
-    if design.problem.most_recompute and charges[0] < math.inf:
+    seen = ladder.climb_with_frames(0, TEXT, hungriest) if budget else 0
+    charges = [ladder.patch_charge(budget, seen, 1.0)]
+    if design.problem.most_recompute and seen:
         again = Mix(recomputed=1.0)
-        rows = {shape: ladder.climb(min(budget, LARGEST_TRIAL), again, shape) for shape in widest or [ONE_RANK]}
+        rows = {shape: ladder.climb(budget, again, shape) for shape in widest or [ONE_RANK]}
         ring = min((shape for shape in rows if shape.a2a == 1), key=rows.__getitem__)
         share, with_a2a = (budget / max(budget, fitting) for fitting in (rows[ring], min(rows.values())))
         if design.problem.pipeline_stages > 1:  # a recomputed pack among others takes more than among its like
             share, with_a2a = max(share, cost.recomputed_share(1)), max(with_a2a, cost.recomputed_share(2))
         cost = replace(cost, recomputed_memory_share=share, recomputed_memory_share_with_a2a=with_a2a)
-        charges.append(ladder.patch_charge(budget, share, again, ring))
+        charges.append(ladder.patch_charge(budget, ladder.climb_with_frames(seen // 2, again, ring), share))
         memory["recomputed_tokens_per_rank"] = int(budget / share)
     room = {"room_bytes": int(-runner.largest(-ladder.room()))}
     allocator.empty_cache()
@@ -67,16 +70,24 @@ class _Ladder:
         free = capacity_bytes(self._allocator, self._device) - self._resting - self._optimizer
         return measured_room(free, has_experts=self._runner.model.config.num_moe_experts is not None)
 
-    def patch_charge(self, budget: int, tokens_per_row: float, mix: Mix, shape: Shape) -> float:
-        """What a patch takes of the budget, beside the row that it becomes. Infinite if no frame fits."""
+    def patch_charge(self, budget: int, seen: int, tokens_per_row: float) -> float:
+        """What a patch takes of the budget beside its row, if `seen` rows of frames fit. Infinite if none do."""
+        if not seen:
+            return math.inf
         if (frame := self._design.frame) is None:
             return self._design.problem.cost.tokens_per_patch
+        return max(0.0, budget / seen - tokens_per_row) * frame.tokens / frame.patches
+
+    def climb_with_frames(self, rows: int, mix: Mix, shape: Shape) -> int:
+        """The most rows of frames that fit. They set no limit to a model that takes none."""
+        if (frame := self._design.frame) is None:
+            return _LARGEST_BUDGET
         frame_on_each_rank = frame.tokens * self._runner.model.config.tensor_model_parallel_size
-        seen = self.climb(frame_on_each_rank, mix._replace(vision=1.0), shape)
-        return max(0.0, budget / seen - tokens_per_row) * frame.tokens / frame.patches if seen else math.inf
+        return self.climb(max(rows, frame_on_each_rank), mix._replace(vision=1.0), shape)
 
     def climb(self, rows: int, mix: Mix, shape: Shape) -> int:
         """The most rows of this kind that fit on every rank."""
+        rows = min(rows, LARGEST_TRIAL)
         for rung in range(_MOST_RUNGS):
             fitting = min(int(rows * self._headroom(rows, mix, shape)), _LARGEST_BUDGET)
             if fitting < rows and rung == 0:
