@@ -117,10 +117,11 @@ static void improve(Search *search, Layout *best) {
 /* Few samples make coarse micro-batches, whose balance repays a long search. Many balance easily, and there planning
  * must stay below half the time of Megatron's own scheduler. */
 static double effort_for_job(const Search *search, double step) {
-    double samples = search->sample_count, squared = samples * samples, allowed = effort_allowed(search, step);
-    if (search->problem.pipeline_stages == 1) return MIN(MAX(50 * squared, MIN(5e5 * samples, 1.3e7)), allowed);
-    double effort = MAX(75 * squared, MIN(3e6 * samples, 5e12 / squared));
-    return MIN(effort, samples < LARGE_STEP ? allowed : allowed / 2);
+    bool piped = search->problem.pipeline_stages > 1;
+    double samples = search->sample_count, squared = samples * samples;
+    double for_few = piped ? MIN(3e6 * samples, 5e12 / squared) : MIN(5e5 * samples, 1.3e7);
+    double share = samples < LARGE_STEP ? 1 : piped ? 0.4 : 0.75; /* a pipeline's static layouts take longer */
+    return MIN(MAX(for_few, 75 * squared), share * effort_allowed(search, step));
 }
 
 /* For a problem that gives its layers. Rings and recompute keep its best plans far from the bound, which
