@@ -16,6 +16,8 @@ from megatron_dhp.runtime.groups import GroupView
 from megatron_dhp.runtime.kernels.base import MOST_SEGMENT_ROWS, BlockKernel
 from megatron_dhp.runtime.layout import PackLayout
 from megatron_dhp.runtime.schedule import Schedule
+from megatron_dhp.runtime.sinks import sink_gradient, with_sinks
+from megatron_dhp.runtime.window import WindowSchedule
 
 _ALIGNMENT_BYTES = 16
 
@@ -51,6 +53,8 @@ class AttentionPack:
         gathered = int(lengths.max()) * group.a2a * (group.ring - 1)
         self._one_exchange = bool(one_exchange) and 0 < gathered <= MOST_SEGMENT_ROWS
         self._schedule = Schedule(lengths * group.a2a, ring_group, one_exchange=self._one_exchange)
+        self._ring = lengths * group.a2a, ring_group
+        self._window_schedules: dict[int, WindowSchedule] = {}
 
     @property
     def layout(self) -> PackLayout:
@@ -66,6 +70,17 @@ class AttentionPack:
 
     def __deepcopy__(self, memo: object) -> "AttentionPack":
         return self
+
+    def _schedule_for(self, window: int | None) -> Schedule | WindowSchedule:
+        if window is None or window >= max(self._layout.lengths):
+            return self._schedule
+        if window not in self._window_schedules:
+            self._window_schedules[window] = WindowSchedule(*self._ring, window)
+        return self._window_schedules[window]
+
+    def _own_heads(self, by_head: Tensor) -> Tensor:
+        """A view of the entries for the heads that this member has in the ring."""
+        return by_head.chunk(self._heads.size)[self._heads.group.rank()] if self._heads else by_head
 
     def _to_ring(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         """Drop the tail and zero the padding. The causal mask hides padding, but 0 x NaN would still be NaN."""
@@ -120,34 +135,43 @@ class _PackedAttention(torch.autograd.Function):
         q: Tensor,
         k: Tensor,
         v: Tensor,
+        sinks: Tensor | None,
         pack: AttentionPack,
         kernel: BlockKernel,
         scale: float,
+        window: int | None,
         kept: KeptAttention | None,
     ) -> Tensor:
+        schedule = pack._schedule_for(window)
         if kept and (taken := kept._take(pack)):
             result, lse, *exchanged = taken
             q, k, v, out = exchanged or (*pack._to_ring((q, k, v)), result)
         else:
             q, k, v = pack._to_ring((q, k, v))
-            out, lse = pack._schedule.forward(q, k, v, kernel, scale)
+            out, lse = schedule.forward(q, k, v, kernel, scale)
+            if sinks is not None:
+                out, lse = with_sinks(out, lse, pack._own_heads(sinks))
             (result,) = pack._from_ring([out])
             if kept:
                 kept._put(pack, result, lse, *((q, k, v, out) if pack._heads else ()))
         # Without an all-to-all the result, which the next layer keeps anyway, begins with `out`.
-        ctx.save_for_backward(q, k, v, out if pack._heads else result, lse)
-        ctx.call = pack, kernel, scale
+        ctx.save_for_backward(q, k, v, out if pack._heads else result, lse, sinks)
+        ctx.call = pack, schedule, kernel, scale
         return result
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        pack, kernel, scale = ctx.call
+        pack, schedule, kernel, scale = ctx.call
         # Reading these may recompute the forward pass, which communicates: it must precede our own transfers.
-        q, k, v, out, lse = ctx.saved_tensors
+        q, k, v, out, lse, sinks = ctx.saved_tensors
         (dout,) = pack._to_ring([dout])
-        gradients = pack._schedule.backward(dout.contiguous(), (q, k, v, out[: len(q)], lse), kernel, scale)
-        return *pack._from_ring(gradients), None, None, None, None
+        out, dsinks = out[: len(q)], None
+        gradients = schedule.backward(dout.contiguous(), (q, k, v, out, lse), kernel, scale)
+        if ctx.needs_input_grad[3]:
+            dsinks = torch.zeros_like(sinks)
+            pack._own_heads(dsinks).copy_(sink_gradient(dout, out, lse, pack._own_heads(sinks)))
+        return *pack._from_ring(gradients), dsinks, None, None, None, None, None
 
 
 def packed_attention(
@@ -159,6 +183,8 @@ def packed_attention(
     scale: float | None = None,
     kernel: BlockKernel,
     kept: KeptAttention | None = None,
+    window: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Causal attention within each sample, for q [rows, heads, dim] and k, v [rows, kv_heads, dim].
 
@@ -166,10 +192,19 @@ def packed_attention(
     reaches no real row; their outputs are finite and their gradients zero. `scale` defaults to dim ** -0.5.
     A layer that runs twice passes one `kept` to both calls, on every member. v, and then the result, may be narrower
     than `dim`, the kernel's head size; it is padded to that.
+
+    With a `window` a query sees that many keys, its own included. `sinks` [heads] are scores that join each softmax and
+    bring no value; as with any weight, their gradient is the sum of the members' gradients. A soft cap is the kernel's.
     """
     _check_inputs(q, k, v, pack, kernel)
+    if window is not None and (type(window) is not int or window < 1):
+        raise DHPError(f"attention got a window of {window!r} keys; give a whole number from 1, or None")
+    if window and not kernel.workload.windows:
+        raise DHPError(f"kernel {kernel.name} has not been tried on a window; select it with windows=True")
+    if sinks is not None and (sinks.shape != q.shape[1:2] or sinks.device != q.device):
+        raise DHPError(f"attention got sinks {list(sinks.shape)} on {sinks.device}; give [{q.shape[1]}] on {q.device}")
     scale, missing = q.shape[2] ** -0.5 if scale is None else float(scale), k.shape[2] - v.shape[2]
-    out = _PackedAttention.apply(q, k, pad(v, (0, missing)) if missing else v, pack, kernel, scale, kept)
+    out = _PackedAttention.apply(q, k, pad(v, (0, missing)) if missing else v, sinks, pack, kernel, scale, window, kept)
     return out[..., :-missing] if missing else out
 
 

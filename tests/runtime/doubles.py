@@ -19,8 +19,8 @@ HALVES = (torch.bfloat16, torch.float16)
 INT_MAX = 2**31 - 1
 
 
-def _segments(q, k, v, q_bounds, k_bounds, causal, scale):
-    """Rows, and [H, S, D] tensors in float64 with the masked scores, for each segment."""
+def _segments(q, k, v, q_bounds, k_bounds, causal, scale, left=-1, cap=0):
+    """Rows, and [H, S, D] tensors in float64 with the masked scores and their slopes, for each segment."""
     assert q.dtype == k.dtype == v.dtype and k.shape == v.shape and q.shape[1] % k.shape[1] == 0
     assert q_bounds[0] == k_bounds[0] == 0 and (q_bounds[-1], k_bounds[-1]) == (len(q), len(k))
     for rows, keys in zip(pairwise(q_bounds), pairwise(k_bounds), strict=True):
@@ -29,14 +29,20 @@ def _segments(q, k, v, q_bounds, k_bounds, causal, scale):
         ks, vs = (t[keys].double().transpose(0, 1).repeat_interleave(q.shape[1] // k.shape[1], 0) for t in (k, v))
         scores = queries @ ks.mT * scale
         assert scores.numel(), "vendors disagree on empty segments"
-        if causal:
+        slopes = scale * (scores / cap).cosh() ** -2 if cap else scale
+        scores = cap * (scores / cap).tanh() if cap else scores
+        if left >= 0:  # every vendor's window is aligned at the bottom right
+            hidden, shift = torch.full(scores.shape[1:], -torch.inf), scores.shape[2] - scores.shape[1]
+            assert causal and shift >= 0
+            scores += hidden.triu(shift + 1) + hidden.tril(shift - left - 1)
+        elif causal:
             assert scores.shape[1] == scores.shape[2], "vendors disagree on causal blocks that are not square"
             scores += torch.full(scores.shape[1:], -torch.inf).triu(1)
-        yield rows, queries, ks, vs, scores
+        yield rows, queries, ks, vs, scores, slopes
 
 
 def attend(q, *arguments):
-    parts = [(s.softmax(-1) @ v, s.logsumexp(-1)) for _, _, _, v, s in _segments(q, *arguments)]
+    parts = [(s.softmax(-1) @ v, s.logsumexp(-1)) for _, _, _, v, s, _ in _segments(q, *arguments)]
     out, lse = (torch.cat(part, 1) for part in zip(*parts, strict=True))
     return out.transpose(0, 1).to(q.dtype).contiguous(), lse.float()
 
@@ -46,10 +52,10 @@ def attend_backward(dout, out, lse, q, k, v, *arguments):
     assert dout.shape == out.shape == q.shape and dout.dtype == out.dtype == q.dtype
     assert lse.shape == (q.shape[1], len(q)) and lse.dtype == torch.float32
     parts = []
-    for rows, queries, keys, values, scores in _segments(q, k, v, *arguments):
+    for rows, queries, keys, values, scores, slopes in _segments(q, k, v, *arguments):
         weights = (scores - lse[:, rows, None]).exp()
         do, o = (t[rows].double().transpose(0, 1) for t in (dout, out))
-        dscores = weights * (do @ values.mT - (do * o).sum(-1, keepdim=True)) * arguments[-1]
+        dscores = weights * (do @ values.mT - (do * o).sum(-1, keepdim=True)) * slopes
         dk, dv = (t.unflatten(0, (k.shape[1], -1)).sum(1) for t in (dscores.mT @ queries, weights.mT @ do))
         parts.append((dscores @ keys, dk, dv))
     return [torch.cat(part, 1).transpose(0, 1).to(q.dtype).contiguous() for part in zip(*parts, strict=True)]
@@ -83,13 +89,14 @@ def _flash_problem(a):
         assert tensor.dtype in HALVES and tensor.shape[2] % 8 == 0 and tensor.shape[2] <= 256
         assert tensor.stride(2) == 1 and tensor.stride(0) % 8 == tensor.stride(1) % 8 == tensor.data_ptr() % 16 == 0
     given = vars(a)
-    assert given.get("dropout_p", 0) == 0 and a.softcap == 0 and given.get("alibi_slopes") is None
-    assert given.get("window_size", (given.get("window_size_left"), given.get("window_size_right"))) == (-1, -1)
+    assert given.get("dropout_p", 0) == 0 and isinstance(a.softcap, float) and given.get("alibi_slopes") is None
+    left, right = given.get("window_size", (given.get("window_size_left"), given.get("window_size_right")))
+    assert right == (-1 if left == -1 else 0)
     causal = given.get("causal", given.get("is_causal"))
     assert isinstance(causal, bool)
     scale = a.q.shape[2] ** -0.5 if a.softmax_scale is None else a.softmax_scale
     bounds = _bounds(a.cu_seqlens_q, a.max_seqlen_q), _bounds(a.cu_seqlens_k, a.max_seqlen_k)
-    return a.q, a.k, a.v, *bounds, causal, scale
+    return a.q, a.k, a.v, *bounds, causal, scale, left, a.softcap
 
 
 def _flash_forward(a):
@@ -165,8 +172,9 @@ def _te_problem(a):
         assert not name.endswith("_format") or value == "thd"
     assert a.cu_seqlens_q_padded.equal(a.cu_seqlens_q) and a.cu_seqlens_kv_padded.equal(a.cu_seqlens_kv)
     bounds = _bounds(a.cu_seqlens_q, a.max_seqlen_q), _bounds(a.cu_seqlens_kv, a.max_seqlen_kv)
-    causal = {"padding": False, "padding_causal": True}[a.attn_mask_type]
-    return a.q, a.k, a.v, *bounds, causal, a.attn_scale or a.q.shape[2] ** -0.5
+    causal = {"padding": False, "padding_causal": True, "padding_causal_bottom_right": True}[a.attn_mask_type]
+    assert a.window_size[1] == (0 if a.attn_mask_type.endswith("bottom_right") else -1)
+    return a.q, a.k, a.v, *bounds, causal, a.attn_scale or a.q.shape[2] ** -0.5, a.window_size[0]
 
 
 def te_modules(*, recent, cudnn=(9, 18, 0)):
@@ -174,7 +182,7 @@ def te_modules(*, recent, cudnn=(9, 18, 0)):
     first = "max_seqlen_q, max_seqlen_kv, cu_seqlens_q, cu_seqlens_kv, q, k, v"
     last = (
         "fused_attention_backend, cu_seqlens_q_padded=None, cu_seqlens_kv_padded=None, attn_scale=None, dropout=0.0, "
-        "qkv_layout='sbh3d', attn_mask_type='padding'" + ", o_format='sbhd'" * recent
+        "qkv_layout='sbh3d', attn_mask_type='padding', window_size=(-1, -1)" + ", o_format='sbhd'" * recent
     )
 
     @with_signature(f"is_training, {first}, fake_dtype, {last}")
@@ -212,9 +220,11 @@ def _npu_problem(a, scale):
         assert len(ends) <= 1024 and ends[-1] <= 2**20
     causal = a.atten_mask is not None  # without a mask the mode is ignored
     if causal:
-        assert a.sparse_mode == 3 and a.atten_mask.dtype == torch.bool and a.atten_mask.shape == (2048, 2048)
+        assert a.sparse_mode in (3, 4) and a.atten_mask.dtype == torch.bool and a.atten_mask.shape == (2048, 2048)
         assert a.atten_mask[::89].equal(torch.arange(2048) > torch.arange(0, 2048, 89)[:, None])
-    return a.query, a.key, a.value, [0, *a.actual_seq_qlen], [0, *a.actual_seq_kvlen], causal, scale
+    assert a.sparse_mode != 4 or a.next_tockens == 0
+    left = a.pre_tockens if a.sparse_mode == 4 else -1
+    return a.query, a.key, a.value, [0, *a.actual_seq_qlen], [0, *a.actual_seq_kvlen], causal, scale, left
 
 
 def npu_modules(deterministic=False):
@@ -250,19 +260,19 @@ def npu_modules(deterministic=False):
     return {"torch_npu": functions}
 
 
-def _aten_flash_arguments(q, k, v, cu_q, cu_k, max_q, max_k, dropout_p, causal, scale):
+def _aten_flash_arguments(q, k, v, cu_q, cu_k, max_q, max_k, dropout_p, causal, scale, left, right):
     segments = {"cu_seqlens_q": cu_q, "cu_seqlens_k": cu_k, "max_seqlen_q": max_q, "max_seqlen_k": max_k}
-    fixed = {"softcap": 0, "window_size": (-1, -1), "deterministic": False}
+    fixed = {"softcap": 0.0, "window_size": (left, right), "deterministic": False}
     return SimpleNamespace(q=q, k=k, v=v, dropout_p=dropout_p, causal=causal, softmax_scale=scale, **segments, **fixed)
 
 
-def _aten_flash_forward(*arguments, scale=None):
-    out, lse, _, _ = _flash_forward(_aten_flash_arguments(*arguments[:9], scale))
+def _aten_flash_forward(*arguments, scale=None, window_size_left=-1, window_size_right=-1):
+    out, lse, _, _ = _flash_forward(_aten_flash_arguments(*arguments[:9], scale, window_size_left, window_size_right))
     return out, lse, torch.zeros(2, dtype=torch.uint64), torch.empty(0), torch.empty(0)
 
 
-def _aten_flash_backward(dout, q, k, v, out, lse, *rest, scale=None):
-    a = _aten_flash_arguments(q, k, v, *rest[:6], scale)
+def _aten_flash_backward(dout, q, k, v, out, lse, *rest, scale=None, window_size_left=-1, window_size_right=-1):
+    a = _aten_flash_arguments(q, k, v, *rest[:6], scale, window_size_left, window_size_right)
     assert rest[6].shape == (2,) and rest[6].dtype == torch.uint64
     a.dout, a.out, a.softmax_lse = dout, out, lse
     a.dq, a.dk, a.dv = map(torch.empty_like, (q, k, v))
@@ -354,8 +364,8 @@ def on_cpu(kernel_class):
     return type(kernel_class.__name__, (kernel_class,), {"device_type": "cpu"})
 
 
-def doubled_kernel(monkeypatch, adapter, dtype, head_dim):
+def doubled_kernel(monkeypatch, adapter, dtype, head_dim, **features):
     """Our real adapter over its double."""
     kernel_class, modules = ADAPTERS[adapter]
     install(monkeypatch, modules())
-    return on_cpu(kernel_class)(Workload(device=torch.device("cpu"), dtype=dtype, head_dim=head_dim))
+    return on_cpu(kernel_class)(Workload(device=torch.device("cpu"), dtype=dtype, head_dim=head_dim, **features))

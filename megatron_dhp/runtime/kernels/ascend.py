@@ -17,7 +17,7 @@ _MOST_SEGMENTS = 1000
 _MOST_ROWS = MOST_SEGMENT_ROWS
 _MASK_SIZE = 2048
 _STATISTIC_COPIES = 8
-_UNMASKED, _CAUSAL = 0, 3
+_UNMASKED, _CAUSAL, _BAND = 0, 3, 4
 
 
 class _Call:
@@ -71,9 +71,11 @@ class AscendKernel(BlockKernel):
         # This one mask serves every length; without it the causal mode is ignored.
         self._mask = upload(np.triu(np.ones((_MASK_SIZE, _MASK_SIZE), dtype=bool), 1), workload.device)
 
-    def _arguments(self, call: _Call, causal: bool) -> dict[str, object]:
-        mask = {"atten_mask": self._mask, "next_tockens": 0} if causal else {}
-        mode = _CAUSAL if causal else _UNMASKED
+    def _arguments(self, call: _Call, block: Block) -> dict[str, object]:
+        mask = {"atten_mask": self._mask, "next_tockens": 0} if block.causal else {}
+        mode = _CAUSAL if block.causal else _UNMASKED
+        if block.window:
+            mode, mask = _BAND, mask | {"pre_tockens": block.window - 1}
         return {"actual_seq_qlen": call.q_ends, "actual_seq_kvlen": call.k_ends, "sparse_mode": mode, **mask}
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scale: float) -> tuple[Tensor, Tensor]:
@@ -81,7 +83,7 @@ class AscendKernel(BlockKernel):
         for call in block.derived(_calls):
             inputs = (tensor.contiguous() for tensor in (q[call.queries], k[call.keys], v[call.keys]))
             out, maximum, total, *_ = self._torch_npu.npu_fusion_attention(
-                *inputs, heads, "TND", scale=scale, **self._arguments(call, block.causal)
+                *inputs, heads, "TND", scale=scale, **self._arguments(call, block)
             )
             stored = (maximum[..., 0] + total[..., 0].log()).flatten()
             outs.append(out)
@@ -107,7 +109,7 @@ class AscendKernel(BlockKernel):
                     softmax_sum=torch.ones_like(maximum),
                     attention_in=out[rows],
                     scale_value=scale,
-                    **self._arguments(call, block.causal),
+                    **self._arguments(call, block),
                 )
             results.append(gradients[:3])
         dq, dk, dv = map(_joined, zip(*results, strict=True))

@@ -22,14 +22,21 @@ MOST_SEGMENT_ROWS = 1_000_000  # what every kernel takes; Ascend's takes no more
 
 
 class Block:
-    """One kernel call: query segment i attends to key segment i. None is empty, and causal ones are square."""
+    """One kernel call: query segment i attends to key segment i. None is empty.
 
-    def __init__(self, q_lengths: Indices, k_lengths: Indices, *, causal: bool, device: torch.device) -> None:
+    Causal ones are square, unless they have a `window`. Then further keys may come first: the last query goes with
+    the last key, and each query sees `window` keys, up to its own.
+    """
+
+    def __init__(
+        self, q_lengths: Indices, k_lengths: Indices, *, causal: bool, device: torch.device, window: int | None = None
+    ) -> None:
+        self.window = window
         self.q_lengths, self.k_lengths, self.causal, self.device = q_lengths, k_lengths, causal, device
         # Upper bounds. At 1, FlashAttention 2 takes a decoding path that returns the log-sum-exp in another order.
         self.max_q, self.max_k = max(2, int(q_lengths.max())), max(2, int(k_lengths.max()))
         self.q_offsets = self._offsets(q_lengths)
-        self.k_offsets = self.q_offsets if causal else self._offsets(k_lengths)
+        self.k_offsets = self.q_offsets if causal and not window else self._offsets(k_lengths)
         self._derived: dict[object, Any] = {}
 
     def _offsets(self, lengths: Indices) -> Tensor:
@@ -51,6 +58,8 @@ class Workload:
     dtype: torch.dtype
     head_dim: int
     deterministic: bool = False
+    windows: bool = False  # some blocks have one
+    softcap: float | None = None  # in all blocks, a scaled score s becomes softcap * tanh(s / softcap)
 
     @property
     def capability(self) -> tuple[int, int]:
@@ -75,12 +84,15 @@ class BlockKernel(ABC):
     name: ClassVar[str]
     device_type: ClassVar[str]
     dtypes: ClassVar[tuple[torch.dtype, ...]]
+    caps_scores: ClassVar[bool] = False
 
     def __init__(self, workload: Workload) -> None:
         if workload.device.type != self.device_type:
             raise UnfitError(f"runs on {self.device_type} only")
         if workload.dtype not in self.dtypes:
             raise UnfitError(f"takes only {', '.join(str(dtype).removeprefix('torch.') for dtype in self.dtypes)}")
+        if workload.softcap and not self.caps_scores:
+            raise UnfitError("has no soft cap")
         self.workload = workload
 
     def _require_head_dim(self, *, multiple: int, most: int) -> None:

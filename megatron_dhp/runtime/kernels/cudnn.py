@@ -38,7 +38,9 @@ def _round_size(rows: int) -> int:
 
 
 def _pieces(block: Block, least_scores: int) -> list[_Piece]:
-    """Empty if no segment is worth cutting."""
+    """Empty if no segment is worth cutting. A window has no dense core."""
+    if block.window:
+        return []
     q_lengths, k_lengths = block.q_lengths, block.k_lengths
     scores = q_lengths * k_lengths // (2 if block.causal else 1)
     long = np.flatnonzero((scores >= least_scores) & (np.minimum(q_lengths, k_lengths) >= _TILE_ROWS)).tolist()

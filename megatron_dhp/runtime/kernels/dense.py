@@ -11,12 +11,16 @@ from torch.nn.functional import pad
 
 from megatron_dhp.runtime.device import upload
 from megatron_dhp.runtime.kernels.base import Block, BlockKernel, Gradients, Workload
+from megatron_dhp.runtime.kernels.capped import capped_backward, capped_forward
 from megatron_dhp.runtime.layout import Indices, ranges, starts_of
+from megatron_dhp.runtime.merge import wide_type
 
 aten = torch.ops.aten
 
 # A call costs more than the attention of a segment this short, so such segments share padded batches.
 _SHORT_ROWS = 64
+# Under a window, so many queries share a call, with the keys that any of them sees.
+_TILE_ROWS = 128
 
 
 class _Run:
@@ -30,6 +34,9 @@ class _Run:
 
     def put(self, packed: Tensor, batch: Tensor) -> None:
         self.take(packed).copy_(batch)
+
+    def add(self, packed: Tensor, batch: Tensor) -> None:
+        self.take(packed).add_(batch)
 
 
 class _Bucket:
@@ -48,20 +55,60 @@ class _Bucket:
     def put(self, packed: Tensor, batch: Tensor) -> None:
         packed.index_copy_(0, self._rows, batch.transpose(1, 2).flatten(0, 1).index_select(0, self._slots))
 
+    def add(self, packed: Tensor, batch: Tensor) -> None:
+        packed.index_add_(0, self._rows, batch.transpose(1, 2).flatten(0, 1)[self._slots].to(packed.dtype))
+
 
 @dataclass(frozen=True)
 class _Batch:
     queries: _Run | _Bucket
     keys: _Run | _Bucket
-    key_padding: Tensor | None = None
+    hidden: Tensor | None = None  # bool [B, 1, 1 or queries, keys]
 
     def bias(self, dtype: torch.dtype) -> Tensor | None:
-        if self.key_padding is None:
+        if self.hidden is None:
             return None
-        return torch.zeros_like(self.key_padding, dtype=dtype).masked_fill_(self.key_padding, -torch.inf)
+        return torch.zeros_like(self.hidden, dtype=dtype).masked_fill_(self.hidden, -torch.inf)
+
+
+def _window_batches(block: Block, window: int) -> list[_Batch]:
+    """Tiles of queries along the band. Neighbouring tiles share keys, but no two in one batch do."""
+    counts = -(-block.q_lengths // _TILE_ROWS)
+    segment, first = np.repeat(np.arange(len(counts)), counts), ranges(np.zeros_like(counts), counts) * _TILE_ROWS
+    rows = np.minimum(block.q_lengths[segment] - first, _TILE_ROWS)
+    own_key = (block.k_lengths - block.q_lengths)[segment] + first
+    earlier = np.minimum(own_key, window - 1)
+    q_starts, k_starts = (
+        starts_of(block.q_lengths)[segment] + first,
+        starts_of(block.k_lengths)[segment] + own_key - earlier,
+    )
+    keys = earlier + rows
+
+    def hidden(tiles: Indices) -> Tensor:
+        # A row of padding sees what the last real one does, so that none sees nothing.
+        own = np.minimum(np.arange(rows[tiles].max()), rows[tiles, None] - 1) + earlier[tiles, None]
+        distance = own[:, None, :, None] - np.arange(keys[tiles].max())
+        return upload((distance < 0) | (distance >= window), block.device)
+
+    batches, short = [], keys <= _SHORT_ROWS
+    size_class = np.ceil(np.log2(keys))
+    for value in np.unique(size_class[short]):
+        tiles = np.flatnonzero(size_class == value)
+        queries = _Bucket(q_starts[tiles], rows[tiles], block.device)
+        batches.append(_Batch(queries, _Bucket(k_starts[tiles], keys[tiles], block.device), hidden(tiles)))
+    masks: dict[tuple[int, int], Tensor] = {}
+    for tile in np.flatnonzero(~short).tolist():
+        if (shape := (int(rows[tile]), int(keys[tile]))) not in masks:
+            masks[shape] = hidden(np.array([tile]))
+        batches.append(
+            _Batch(_Run(int(q_starts[tile]), 1, shape[0]), _Run(int(k_starts[tile]), 1, shape[1]), masks[shape])
+        )
+    return batches
 
 
 def _batches(block: Block) -> list[_Batch]:
+    if block.window:
+        return _window_batches(block, block.window)
     q_lengths, k_lengths = block.q_lengths, block.k_lengths
     q_starts, k_starts = starts_of(q_lengths), starts_of(k_lengths)
     longer = np.maximum(q_lengths, k_lengths)
@@ -112,9 +159,9 @@ class DenseKernel(BlockKernel):
         """(dq, dk, dv) from (dout, q, k, v, out, lse)."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scale: float) -> tuple[Tensor, Tensor]:
-        batches = block.derived(_batches)
+        batches, causal = block.derived(_batches), block.causal and not block.window
         results = [
-            self._dense_forward((b.queries.take(q), *map(b.keys.take, (k, v))), b.bias(q.dtype), block.causal, scale)
+            self._dense_forward((b.queries.take(q), *map(b.keys.take, (k, v))), b.bias(q.dtype), causal, scale)
             for b in batches
         ]
         out, lse = (_repack(parts, [b.queries for b in batches], len(q)) for parts in zip(*results, strict=True))
@@ -123,13 +170,21 @@ class DenseKernel(BlockKernel):
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, block: Block, scale: float
     ) -> Gradients:
-        batches = block.derived(_batches)
-        results = []
-        for batch in batches:
+        batches, causal = block.derived(_batches), block.causal and not block.window
+
+        def differentiate(batch: _Batch) -> Sequence[Tensor]:
             rows, keys = batch.queries.take, batch.keys.take
             tensors = (rows(dout), rows(q), keys(k), keys(v), rows(out), rows(lse.T))
-            results.append(self._dense_backward(tensors, batch.bias(q.dtype), block.causal, scale))
-        dq, dk, dv = zip(*results, strict=True)
+            return self._dense_backward(tensors, batch.bias(q.dtype), causal, scale)
+
+        if block.window:
+            totals = [tensor.new_zeros(tensor.shape, dtype=wide_type(q.dtype)) for tensor in (q, k, v)]
+            for batch in batches:
+                places = batch.queries, batch.keys, batch.keys
+                for place, total, share in zip(places, totals, differentiate(batch), strict=True):
+                    place.add(total, share)
+            return totals[0].to(q.dtype), totals[1].to(q.dtype), totals[2].to(q.dtype)
+        dq, dk, dv = zip(*map(differentiate, batches), strict=True)
         of_queries, of_keys = [b.queries for b in batches], [b.keys for b in batches]
         return _repack(dq, of_queries, len(q)), _repack(dk, of_keys, len(k)), _repack(dv, of_keys, len(k))
 
@@ -148,17 +203,20 @@ def _fold_kv(gradients: Sequence[Tensor], kv_heads: int) -> Sequence[Tensor]:
 
 
 class CpuKernel(DenseKernel):
-    """The fused kernel behind `scaled_dot_product_attention` on the CPU."""
+    """The fused kernel behind `scaled_dot_product_attention` on the CPU. Capped scores are written out."""
 
     name = "cpu"
     device_type = "cpu"
     dtypes = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+    caps_scores = True
     # Older releases need a key and value head for every query head.
     _shares_kv_heads = torch.__version__ >= "2.9"
 
     def _dense_forward(
         self, qkv: Sequence[Tensor], bias: Tensor | None, causal: bool, scale: float
     ) -> Sequence[Tensor]:
+        if cap := self.workload.softcap:
+            return capped_forward(_repeat_kv(*qkv), bias, causal, scale, cap)
         qkv = qkv if self._shares_kv_heads else _repeat_kv(*qkv)
         return aten._scaled_dot_product_flash_attention_for_cpu(*qkv, 0.0, causal, attn_mask=bias, scale=scale)
 
@@ -166,6 +224,10 @@ class CpuKernel(DenseKernel):
         self, tensors: Sequence[Tensor], bias: Tensor | None, causal: bool, scale: float
     ) -> Sequence[Tensor]:
         dout, *qkv, out, lse = tensors
+        if cap := self.workload.softcap:
+            return _fold_kv(
+                capped_backward((dout, *_repeat_kv(*qkv), out, lse), bias, causal, scale, cap), qkv[1].shape[1]
+            )
         gradients = aten._scaled_dot_product_flash_attention_for_cpu_backward(
             dout,
             *(qkv if self._shares_kv_heads else _repeat_kv(*qkv)),

@@ -1,6 +1,6 @@
 """Variable-length flash attention on CUDA: torch's own copy, and the FlashAttention 2 and 3 packages."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -9,6 +9,11 @@ from megatron_dhp.runtime.kernels.base import Block, BlockKernel, Gradients, Unf
 from megatron_dhp.runtime.kernels.vendor import VendorFunction, load
 
 _FEATURES_OFF = {"dropout_p": 0.0, "softcap": 0.0, "window_size_left": -1, "window_size_right": -1}
+
+
+def _window(block: Block) -> dict[str, int]:
+    """Flash attention aligns the last query with the last key, as a block does."""
+    return {"window_size_left": block.window - 1, "window_size_right": 0} if block.window else {}
 
 
 class _AnyFlashKernel(BlockKernel):
@@ -28,7 +33,9 @@ class TorchFlashKernel(_AnyFlashKernel):
     name = "torch-flash"
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scale: float) -> tuple[Tensor, Tensor]:
-        out, lse, *_ = torch.ops.aten._flash_attention_forward(q, k, v, *self._segments(block), False, scale=scale)
+        out, lse, *_ = torch.ops.aten._flash_attention_forward(
+            q, k, v, *self._segments(block), False, scale=scale, **_window(block)
+        )
         return out, lse
 
     def backward(
@@ -38,7 +45,7 @@ class TorchFlashKernel(_AnyFlashKernel):
         generator = q.new_empty(2, dtype=torch.uint64), q.new_empty(0)
         with self._torch_determinism():
             return torch.ops.aten._flash_attention_backward(
-                dout, q, k, v, out, lse, *self._segments(block), *generator, scale=scale
+                dout, q, k, v, out, lse, *self._segments(block), *generator, scale=scale, **_window(block)
             )
 
     @staticmethod
@@ -49,6 +56,8 @@ class TorchFlashKernel(_AnyFlashKernel):
 class _PackageKernel(_AnyFlashKernel):
     """A kernel from the FlashAttention 2 or 3 package, which name their arguments alike."""
 
+    caps_scores = True
+
     def _bind(self, forward: Callable[..., object], backward: Callable[..., object]) -> None:
         self._forward, self._backward = (
             VendorFunction(function, renamed={"causal": "is_causal"}, implied=_FEATURES_OFF)
@@ -56,6 +65,9 @@ class _PackageKernel(_AnyFlashKernel):
         )
 
     def _arguments(self, block: Block, scale: float) -> dict[str, object]:
+        window: Mapping[str, object] = _window(block)
+        if window and self._forward.takes("window_size"):  # FlashAttention 3 up to release 2.8.3
+            window = {"window_size": tuple(window.values())}
         return {
             "cu_seqlens_q": block.q_offsets,
             "cu_seqlens_k": block.k_offsets,
@@ -64,6 +76,8 @@ class _PackageKernel(_AnyFlashKernel):
             "softmax_scale": scale,
             "causal": block.causal,
             **_FEATURES_OFF,
+            **window,
+            "softcap": self.workload.softcap or 0.0,
         }
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scale: float) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 
 import torch
 
@@ -30,16 +31,36 @@ FASTEST_FIRST: tuple[type[BlockKernel], ...] = (
 
 
 def select_kernel(
-    name: str = "auto", *, device: torch.device, dtype: torch.dtype, head_dim: int, deterministic: bool = False
+    name: str = "auto",
+    *,
+    device: torch.device,
+    dtype: torch.dtype,
+    head_dim: int,
+    deterministic: bool = False,
+    windows: bool = False,
+    softcap: float | None = None,
 ) -> BlockKernel:
-    """The kernel called `name`, or for "auto" the fastest one. Equal requests share one kernel and one trial."""
+    """The kernel called `name`, or for "auto" the fastest one. Equal requests share one kernel and one trial.
+
+    `windows` says that some calls will have one. A `softcap` holds in every call: see `Workload`.
+    """
     if name not in KERNEL_NAMES:
         raise DHPError(f"attention kernel {name!r} is unknown; use one of {', '.join(KERNEL_NAMES)}")
     if head_dim < 1:
         raise DHPError(f"head size {head_dim} is not positive")
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise DHPError(f"the soft cap {softcap} is not a positive number; use one, or None for no cap")
     deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
     return _select(
-        name, Workload(device=torch.device(device), dtype=dtype, head_dim=head_dim, deterministic=deterministic)
+        name,
+        Workload(
+            device=torch.device(device),
+            dtype=dtype,
+            head_dim=head_dim,
+            deterministic=deterministic,
+            windows=windows,
+            softcap=float(softcap) if softcap else None,
+        ),
     )
 
 
@@ -59,6 +80,8 @@ def _select(name: str, workload: Workload) -> BlockKernel:
             logger.info("attention kernel: %s%s", kernel.name, "".join(f"; {reason}" for reason in reasons))
             return kernel
     remedy = "use another precision or head size" if name == "auto" else 'choose "auto"'
+    if name == "auto" and workload.softcap and workload.device.type != "cpu":
+        remedy = "a soft cap needs a GPU with FlashAttention 2 or 3 installed, in bf16 or fp16"
     raise DHPError(
         f"attention kernel {name!r} cannot run {workload.dtype} with head size {workload.head_dim} on "
         f"{workload.device}: {'; '.join(reasons) or 'no kernel exists for this device'}; {remedy}"

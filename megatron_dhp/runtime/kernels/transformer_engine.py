@@ -50,6 +50,9 @@ class TransformerEngineKernel(BlockKernel):
         return self.workload.capability >= (9, 0)
 
     def _arguments(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scale: float) -> dict[str, object]:
+        mask: dict[str, object] = {"attn_mask_type": "padding_causal" if block.causal else "padding"}
+        if block.window:
+            mask = {"attn_mask_type": "padding_causal_bottom_right", "window_size": (block.window - 1, 0)}
         return {
             # Strides are derived from the layout's name, not read from the tensors.
             "q": q.contiguous(),
@@ -63,7 +66,7 @@ class TransformerEngineKernel(BlockKernel):
             "cu_seqlens_kv": block.k_offsets,
             "cu_seqlens_q_padded": block.q_offsets,
             "cu_seqlens_kv_padded": block.k_offsets,
-            "attn_mask_type": "padding_causal" if block.causal else "padding",
+            **mask,
             "attn_scale": scale,
             "fake_dtype": q.dtype,
             "fused_attention_backend": self._backend,

@@ -1,17 +1,20 @@
 """Proves a kernel on a small pack before it trains, as vendors' private functions can change without an error."""
 
 import contextlib
+import copy
+import functools
 from collections.abc import Callable
-from typing import TypeVar
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from megatron_dhp.runtime.device import upload
-from megatron_dhp.runtime.kernels.base import Block, BlockKernel
+from megatron_dhp.runtime.kernels.base import Block, BlockKernel, Workload
 from megatron_dhp.runtime.layout import ranges, starts_of
 from megatron_dhp.runtime.merge import add_, merge_, widened
-from megatron_dhp.runtime.reference import Reference
+from megatron_dhp.runtime.reference import Reference, Variant
 
 T = TypeVar("T")
 
@@ -21,37 +24,67 @@ _SPARE_BYTES = (64 << 20, *[_SMALL_POOL_BYTES] * 8)  # more than a trial's works
 
 # Each sample is cut in two. The parts attend to themselves, and the late part to the early one.
 _EARLY, _LATE = np.array([5, 150, 1]), np.array([9, 131, 2])
+_WINDOW = 8  # so narrow that one key too many is far above rounding
+_SOFTCAP = 1.0  # a model's own would hardly touch the trial's scores
 
 
 def trial_faults(kernel: BlockKernel) -> list[str]:
-    """What is wrong with the kernel's causal and unmasked blocks, merged as a ring merges them."""
-    kernel, workload = kernel.for_small_blocks(), kernel.workload
-    device, lengths = workload.device, _EARLY + _LATE
-    # Not the default scale, so that a kernel that ignores ours is caught.
-    scale = 0.7 * workload.head_dim**-0.5
-    reference = Reference(
-        lengths.tolist(),
+    """What is wrong with the kernel, in all that its workload asks of it."""
+    kernel = kernel.for_small_blocks()
+    if kernel.workload.softcap:
+        kernel = copy.copy(kernel)
+        kernel.workload = replace(kernel.workload, softcap=_SOFTCAP)
+    return _ring_faults(kernel) + (_window_faults(kernel) if kernel.workload.windows else [])
+
+
+def _reference(workload: Workload, window: int | None = None) -> Reference:
+    return Reference(
+        (_EARLY + _LATE).tolist(),
         heads=4,
         kv_heads=2,
         head_dim=workload.head_dim,
         dtype=workload.dtype,
-        device=device,
-        scale=scale,
+        device=workload.device,
+        scale=0.7 * workload.head_dim**-0.5,  # not the default, so that a kernel that ignores ours is caught
+        variant=Variant(window=window, softcap=workload.softcap),
     )
+
+
+def _on_dirty_memory(reference: Reference, call: Callable[..., T], *arguments: object) -> T:
+    # Fresh memory holds zeros, which hide a kernel that reads its workspace before writing it.
+    device = reference.inputs[0].device
+    fill_free_memory(device, _NAN_BYTE)
+    try:
+        return call(*arguments, reference.scale)
+    finally:
+        fill_free_memory(device, 0)
+
+
+def _window_faults(kernel: BlockKernel) -> list[str]:
+    """One block, in which each late part has the end of its early one before its own keys."""
+    reference, device = _reference(kernel.workload, _WINDOW), kernel.workload.device
+    q, k, v, dout = reference.inputs
+    parts = np.stack([_EARLY, _LATE], axis=1).ravel()
+    earlier = np.stack([0 * _EARLY, np.minimum(_EARLY, _WINDOW - 1)], axis=1).ravel()
+    block = Block(parts, earlier + parts, causal=True, window=_WINDOW, device=device)
+    keys = upload(ranges(starts_of(parts) - earlier, earlier + parts), device)
+    with torch.no_grad():
+        qkv = q, k[keys], v[keys]
+        out, lse = (each.contiguous() for each in _on_dirty_memory(reference, kernel.forward, *qkv, block))
+        dq, *shares = _on_dirty_memory(reference, kernel.backward, dout, *qkv, out, lse, block)
+        dk, dv = (widened(torch.zeros_like(k)).index_add_(0, keys, widened(share)) for share in shares)
+    return [f"in a window {fault}" for fault in reference.faults(reference.errors([out, dq, dk, dv]))]
+
+
+def _ring_faults(kernel: BlockKernel) -> list[str]:
+    """Causal and unmasked blocks, merged as a ring merges them."""
+    reference, device, lengths = _reference(kernel.workload), kernel.workload.device, _EARLY + _LATE
     q, k, v, dout = reference.inputs
     parts = np.stack([_EARLY, _LATE], axis=1).ravel()
     within, across = Block(parts, parts, causal=True, device=device), Block(_LATE, _EARLY, causal=False, device=device)
     early = upload(ranges(starts_of(lengths), _EARLY), device)
     late = upload(ranges(starts_of(lengths) + _EARLY, _LATE), device)
-
-    def on_dirty_memory(call: Callable[..., T], *arguments: object) -> T:
-        # Fresh memory holds zeros, which hide a kernel that reads its workspace before writing it.
-        fill_free_memory(device, _NAN_BYTE)
-        try:
-            return call(*arguments, scale)
-        finally:
-            fill_free_memory(device, 0)
-
+    on_dirty_memory: Callable[..., Any] = functools.partial(_on_dirty_memory, reference)
     with torch.no_grad():
         out, lse = map(widened, on_dirty_memory(kernel.forward, q, k, v, within))
         crossing = q[late], k[early], v[early]

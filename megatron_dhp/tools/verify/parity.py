@@ -59,7 +59,9 @@ def attention_errors(
     *qkv, dout = shard(reference.inputs, layout)
     q, k, v = (tensor.requires_grad_() for tensor in qkv)
     pack = AttentionPack(layout, group, one_exchange)
-    out = packed_attention(q, k, v, pack, scale=reference.scale, kernel=kernel)
+    variant = reference.variant
+    sinks = q.new_tensor(variant.sinks) if variant.sinks else None
+    out = packed_attention(q, k, v, pack, scale=reference.scale, kernel=kernel, window=variant.window, sinks=sinks)
     results = [result.detach().cpu() for result in (out, *torch.autograd.grad(out, qkv, dout))]
     source = torch.from_numpy(layout.source())
     errors = reference.errors([result[source >= 0] for result in results], source[source >= 0])
