@@ -13,7 +13,7 @@ from megatron_dhp.tools.tuning import Contender
 
 def describe_setting(result: Contender) -> str:
     setup, problem = result.job.setup, result.job.problem
-    recomputed = [f"{setup.recomputed_layers} layers"] if setup.recomputed_layers else []
+    recomputed = [f"{count} layer{'s' * (count > 1)}"] if (count := setup.recomputed_layers) else []
     recomputed += ["by plan"] if any(group.recompute for plan in result.plans for group in plan.groups()) else []
     recomputed += ["encoder"] if setup.recomputes_encoder else []
     words = [f"TP {setup.tensor_parallel}", result.layout(), f"recompute {' and '.join(recomputed) or 'none'}"]
