@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from megatron.core.distributed import DistributedDataParallelConfig
@@ -11,6 +11,7 @@ from megatron.core.optimizer import MegatronOptimizer
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.utils import is_layer_window_attention
 from megatron.core.utils import get_attr_wrapped_model, get_model_config
 from torch import Tensor
 
@@ -18,6 +19,7 @@ from megatron_dhp.batch.packing import RankPosition
 from megatron_dhp.batch.sample import Frame
 from megatron_dhp.errors import DHPError
 from megatron_dhp.planner import ModelShape, VisionShape
+from megatron_dhp.planner.shapes import ABSENT, DELTA, DENSE, EXPERTS, FULL, WINDOWED, DeltaShape
 
 ModelChunk: TypeAlias = MegatronModule  # one virtual pipeline stage of a model, inside the host's wrappers
 # From (an iterator of batches, a chunk of the model) to its output and the loss function for that output.
@@ -75,7 +77,7 @@ def model_shape(
     config: TransformerConfig, vocab: int, *, trainable: bool = True, vision: VisionShape | None = None
 ) -> ModelShape:
     experts = getattr(config, "num_moe_experts", None)
-    return ModelShape(
+    shape = ModelShape(
         layers=config.num_layers,
         hidden=config.hidden_size,
         ffn_hidden=config.ffn_hidden_size,
@@ -92,4 +94,49 @@ def model_shape(
         fused_activation=any(getattr(config, name, False) for name in _ACTIVATION_FUSIONS),
         trainable=trainable,
         vision=vision,
+        gated_attention=bool(getattr(config, "attention_output_gate", False)),
+        shared_ffn_hidden=(getattr(config, "moe_shared_expert_intermediate_size", 0) or 0) if experts else 0,
     )
+    layers, linear = range(shape.layers), getattr(config, "linear_attention_freq", None) or []
+    if isinstance(linear, int):  # every so many layers attend
+        linear = [(layer + 1) % linear for layer in layers]
+    if isinstance(sparse := getattr(config, "moe_layer_freq", 1), int):
+        sparse = [layer % sparse == 0 for layer in layers]
+    # A hybrid's config may hold lists of another length: its pattern decides.
+    mixers = "".join(DELTA if layer < len(linear) and linear[layer] else FULL for layer in layers)
+    mlps = "".join(EXPERTS if experts and (layer >= len(sparse) or sparse[layer]) else DENSE for layer in layers)
+    return _with_layers(shape, config, mixers, mlps)
+
+
+def with_hybrid_pattern(shape: ModelShape, config: TransformerConfig, pattern: str) -> ModelShape:
+    """The shape of a `HybridModel`, each of whose layers is a mixer or an MLP. An unknown one counts as attention."""
+    symbols = pattern.partition("/")[0].replace("|", "")
+    mixers = "".join(ABSENT if each in (DENSE, EXPERTS) else DELTA if each == DELTA else FULL for each in symbols)
+    mlps = "".join(each if each in (DENSE, EXPERTS) else ABSENT for each in symbols)
+    return _with_layers(shape, config, mixers, mlps)
+
+
+def _with_layers(shape: ModelShape, config: TransformerConfig, mixers: str, mlps: str) -> ModelShape:
+    """`mixers` does not tell yet which of the layers that attend have a window."""
+    windows = [_layer_window(config, number) if each == FULL else None for number, each in enumerate(mixers, 1)]
+    mixers = "".join(WINDOWED if window else each for each, window in zip(mixers, windows, strict=True))
+    delta = None
+    if DELTA in mixers:
+        delta = DeltaShape(
+            key_heads=config.linear_num_key_heads,
+            value_heads=config.linear_num_value_heads,
+            key_dim=config.linear_key_head_dim,
+            value_dim=config.linear_value_head_dim,
+        )
+    return replace(
+        shape,
+        mixers=mixers if mixers.strip(FULL) else "",
+        mlps=mlps if mlps.strip(EXPERTS if shape.moe_top_k else DENSE) else "",
+        window=max(window or 0 for window in windows),
+        delta=delta,
+    )
+
+
+def _layer_window(config: TransformerConfig, number: int) -> int | None:
+    size, skipped = getattr(config, "window_size", None), getattr(config, "window_attn_skip_freq", None)
+    return size[0] + 1 if is_layer_window_attention(size, skipped, number) and size[0] >= 0 else None

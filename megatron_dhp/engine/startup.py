@@ -12,7 +12,7 @@ from megatron_dhp.engine import profiles
 from megatron_dhp.engine.communicators import Communicators
 from megatron_dhp.engine.console import describe_problem, say
 from megatron_dhp.engine.memory import least_memory
-from megatron_dhp.engine.model import HostModel, language_model_of
+from megatron_dhp.engine.model import HostModel, language_model_of, with_hybrid_pattern
 from megatron_dhp.engine.probe import attention_modules, probe_attention, probe_delta_nets
 from megatron_dhp.engine.savings import prepare_savings
 from megatron_dhp.engine.step import Engine
@@ -28,6 +28,7 @@ from megatron_dhp.planner import CostModel, ModelShape, Problem, builder, check_
 from megatron_dhp.planner.builder import BudgetOrigin, Parallelism, build_problem
 from megatron_dhp.planner.devices import describe_estimate
 from megatron_dhp.planner.memory import DeviceMemory
+from megatron_dhp.planner.shapes import FULL, WINDOWED
 from megatron_dhp.runtime.device import leave_job
 from megatron_dhp.runtime.kernels import BlockKernel, select_kernel
 
@@ -147,13 +148,18 @@ def _pose_problem(
 def _shape_as_built(communicators: Communicators, model: HostModel) -> ModelShape:
     """The model's shape, with what only its modules show."""
     chunks = [language_model_of(chunk).decoder.layers for chunk in model.chunks]
+    shape = model.shape
+    if pattern := getattr(language_model_of(model.chunks[0]), "hybrid_layer_pattern", None):
+        shape = with_hybrid_pattern(shape, model.config, pattern)
+    built = (layer for layers in chunks for layer in layers)
+    attending = [layer for layer in built if shape.kind_of(layer.layer_number - 1).mixer in (FULL, WINDOWED)]
     # A fused projection holds the weight of the norm before it.
-    projections = [getattr(layer.self_attention, "linear_qkv", None) for layers in chunks for layer in layers]
+    projections = [getattr(layer.self_attention, "linear_qkv", None) for layer in attending]
     fused = all(communicators.gather(all(hasattr(each, "layer_norm_weight") for each in projections)))
     spared = 0
     if model.shape.recompute and model.config.recompute_method == "block":
         spared = sum(max(0, len(layers) - model.config.recompute_num_layers) for layers in chunks)
-    return replace(model.shape, fused_layers=fused, spared_layers=sum(_by_stage(communicators, model, spared)))
+    return replace(shape, fused_layers=fused, spared_layers=sum(_by_stage(communicators, model, spared)))
 
 
 def _by_stage(communicators: Communicators, model: HostModel, count: int) -> list[int]:

@@ -4,15 +4,17 @@ Bytes are those of one device. Each micro-batch in flight on a pipeline stage ke
 the one that runs needs more in passing. Charges hold for any mix of micro-batches that each keep to the budget.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import accumulate
 from typing import NamedTuple
 
 from megatron_dhp.planner.memory import FP32_BYTES, LOGIT_COPIES, PIXEL_PARTS, head_chunk_rows
-from megatron_dhp.planner.shapes import ModelShape, VisionShape
+from megatron_dhp.planner.shapes import ABSENT, DELTA, EXPERTS, WINDOWED, LayerKind, ModelShape, VisionShape
 
 _COLUMN_BYTES = 128  # a row's token, label, positions, masks and indices
+_MOST_HALO_ROWS = 8192  # a sample that brings more is so long that a pack has few like it
 
 
 class _Use(NamedTuple):
@@ -60,7 +62,7 @@ class Activations:
         vocab, width = -(-shape.vocab // shape.tensor_parallel), shape.bytes_per_value
         # The output layer's fp32 sum and its cast, or a tied embedding's two gradients and their sum.
         table = (1 if shape.full_logits else 3) * vocab * shape.hidden
-        gradients = shape.trainable * width * (table + shape.layer_weights / shape.tensor_parallel)
+        gradients = shape.trainable * width * (table + max(map(shape.weights_of, shape.kinds)) / shape.tensor_parallel)
         chunk = head_chunk_rows(vocab, shape.hidden) * vocab * LOGIT_COPIES * FP32_BYTES
         return gradients + (0 if shape.full_logits else chunk)
 
@@ -89,6 +91,22 @@ class Activations:
         key = _Use(0.0, copies * 2 * self._key * shape.bytes_per_value)
         return max(self._charge(stage, key) for stage in self._stages)
 
+    def tokens_per_sample_in_group(self) -> float:
+        """The tokens that a sample takes on every rank of a group: delta nets' states, and the keys of a window."""
+        shape = self.shape
+        halo = min(2 * shape.window, _MOST_HALO_ROWS) * self.tokens_per_key() if shape.layers_with(WINDOWED) else 0.0
+        if (delta := shape.delta) is None:
+            return halo
+        # A rank has two pieces of the sample. No recompute frees their states, as those came from other ranks.
+        column = 2 * delta.value_heads * delta.key_dim * FP32_BYTES / shape.tensor_parallel
+        passing = 6 * column * delta.columns(in_group=True)
+
+        def states(kind: LayerKind) -> float:
+            return (kind.mixer == DELTA) * column * (delta.key_dim + 2 * delta.value_dim)
+
+        uses = ((stage, _Use(self._run_of(stage.layers, states), passing)) for stage in self._stages)
+        return halo + max(self._charge(stage, use) for stage, use in uses)
+
     def _quota(self, stage: _Stage) -> float:
         """What each pass in flight may keep, for a token of the budget."""
         return (self.bytes_per_token - self._row(stage).passing) / stage.in_flight
@@ -114,15 +132,47 @@ class Activations:
         again = stage.layers if shape.recompute else 0
         if shape.spared_layers:
             again = min(again, shape.recomputed_layers // (len(self._stages) * self.virtual_stages))
-        kept = (stage.layers - again) * self._layer + again * self._stream * shape.bytes_per_value
-        second_pass = self._layer if again == stage.layers else 0
-        return _Use(kept + self._beside_layers(stage), self._backward + second_pass)
+        kept = (stage.layers - again) * self._mean_layer + again * self._stream * shape.bytes_per_value
+        second_pass = self._largest_layer if again == stage.layers else 0
+        return _Use(kept + self._unevenness + self._beside_layers(stage), self._backward + second_pass)
 
     def _recomputed_row(self, stage: _Stage, *, a2a: bool) -> _Use:
+        kept = self._run_of(stage.layers, partial(self._recomputed_layer, a2a=a2a)) + self._unevenness
+        return _Use(kept + self._beside_layers(stage), self._backward + self._largest_layer)
+
+    def _recomputed_layer(self, kind: LayerKind, *, a2a: bool) -> float:
         """A layer keeps its input and attention's result, and after an all-to-all all that the ring saw."""
+        if kind.mixer in (DELTA, ABSENT):
+            return self._stream * self.shape.bytes_per_value
         values = self._stream + self._query + (2 * (self._query + self._key) if a2a else 0)
-        layer = values * self.shape.bytes_per_value + self._log_sum_exp
-        return _Use(stage.layers * layer + self._beside_layers(stage), self._backward + self._layer)
+        return values * self.shape.bytes_per_value + self._log_sum_exp
+
+    def _run_of(self, layers: int, of_layer: Callable[[LayerKind], float]) -> float:
+        """At most what so many consecutive layers take, wherever they lie."""
+        return layers * self.shape.mean(of_layer) + self._excess(of_layer)
+
+    def _excess(self, of_layer: Callable[[LayerKind], float]) -> float:
+        """The most by which consecutive layers exceed as many mean ones."""
+        shape = self.shape
+        if len(shape.kinds) == 1:
+            return 0.0
+        mean = shape.mean(of_layer)
+        above = {kind: of_layer(kind) - mean for kind in shape.kinds}
+        steps = (above[shape.kind_of(layer)] for layer in range(shape.layers))
+        return max(accumulate(steps, lambda run, step: max(run, 0.0) + step))
+
+    @cached_property
+    def _unevenness(self) -> float:
+        """The layers that a stage holds, or that a plan leaves unrecomputed, may be the heavier ones."""
+        return self._excess(self._layer)
+
+    @cached_property
+    def _mean_layer(self) -> float:
+        return self.shape.mean(self._layer)
+
+    @cached_property
+    def _largest_layer(self) -> float:
+        return max(map(self._layer, self.shape.kinds))
 
     @property
     def _stream(self) -> float:
@@ -138,10 +188,6 @@ class Activations:
         return self.shape.kv_heads_per_rank * self.shape.head_dim
 
     @property
-    def _ffn(self) -> float:
-        return self.shape.active_ffn_hidden / self.shape.tensor_parallel
-
-    @property
     def _log_sum_exp(self) -> float:
         return self._query / self.shape.head_dim * FP32_BYTES
 
@@ -150,29 +196,55 @@ class Activations:
         """What a norm keeps of a channel, with its output. Unfused, it works on two tensors in fp32."""
         return self.shape.bytes_per_value + (self.shape.bytes_per_value if self.shape.fused_layers else 2 * FP32_BYTES)
 
-    @property
-    def _layer(self) -> float:
-        """What a layer keeps of a row. Queries and keys are taken to have norms."""
-        shape, query, key = self.shape, self._query, self._key
-        norms = (2 * self._stream + query + key) * self._norm
-        # Unfused, a layer has its own cosines and sines, and its values hold on to their whole projection.
-        unfused = 0 if shape.fused_layers else 4 * shape.head_dim + query + key
-        return norms + (key + query + unfused) * shape.bytes_per_value + self._log_sum_exp + self._mlp
+    def _layer(self, kind: LayerKind) -> float:
+        """What a layer keeps of a row, with the norm before each of its parts."""
+        mixer = {ABSENT: 0.0, DELTA: self._delta_net}.get(kind.mixer, self._attention)
+        return (2 - kind.count(ABSENT)) * self._stream * self._norm + mixer + self._mlp(kind)
 
     @property
-    def _mlp(self) -> float:
+    def _attention(self) -> float:
+        """Queries and keys are taken to have norms. A gate keeps its sigmoid in fp32, and its product."""
+        shape, query, key = self.shape, self._query, self._key
+        # Unfused, a layer has its own cosines and sines, and its values hold on to their whole projection.
+        unfused = 0 if shape.fused_layers else 4 * shape.head_dim + query + key
+        gate = shape.gated_attention * query * (FP32_BYTES + 2 * shape.bytes_per_value)
+        return (query + key) * self._norm + (key + query + unfused) * shape.bytes_per_value + self._log_sum_exp + gate
+
+    @property
+    def _delta_net(self) -> float:
+        """In a group: its projection, the rule's inputs, tiles and outputs, and a norm that is gated in fp32."""
+        if (delta := self.shape.delta) is None:
+            return 0.0
+        rule = delta.value_heads * (3 * delta.key_dim + delta.columns(in_group=True) + 64)
+        gated_norm = delta.values * (self._norm + 2 * FP32_BYTES)
+        return ((delta.projected + rule + delta.values) * self.shape.bytes_per_value + gated_norm) / self._tp
+
+    @property
+    def _tp(self) -> int:
+        return self.shape.tensor_parallel
+
+    def _routed_rows(self, kind: LayerKind) -> float:
+        """The channels of a row's copies, one for each expert that it visits."""
+        return (self.shape.moe_top_k + bool(self.shape.shared_ffn_hidden)) * self._stream * (kind.mlp == EXPERTS)
+
+    def _mlp(self, kind: LayerKind) -> float:
         """What the MLP keeps. An unfused gate keeps both its factors, and experts keep copies of their rows."""
         shape = self.shape
         widths = (3 if shape.fused_activation else 5) if shape.gated_mlp else 2
-        return (widths * self._ffn + 2 * shape.moe_top_k * self._stream) * shape.bytes_per_value
+        return (widths * (shape.ffn_of(kind) / self._tp) + 2 * self._routed_rows(kind)) * shape.bytes_per_value
 
-    @property
+    @cached_property
     def _backward(self) -> float:
-        """The gradients that pass through a layer at once: the MLP's, or a ring's sums and blocks once that is gone."""
+        return max(map(self._backward_of, self.shape.kinds))
+
+    def _backward_of(self, kind: LayerKind) -> float:
+        """The gradients that pass through a layer at once: the MLP's, or the mixer's work once that is gone."""
         shape, width = self.shape, self.shape.bytes_per_value
-        mlp = (2 * self._ffn + shape.moe_top_k * self._stream) * width
-        ring = self._query * (FP32_BYTES + 6 * width) + 2 * self._key * (FP32_BYTES + 4 * width)
-        return max(mlp, ring - self._mlp) + 2 * shape.hidden * width
+        mlp = (2 * (shape.ffn_of(kind) / self._tp) + self._routed_rows(kind)) * width
+        mixer = self._query * (FP32_BYTES + 6 * width) + 2 * self._key * (FP32_BYTES + 4 * width)  # a ring's
+        if kind.mixer == DELTA and shape.delta:  # the torch form, on which any other kernel may fall back
+            mixer = shape.delta.working_values(in_group=True) * FP32_BYTES / self._tp
+        return max(mlp, mixer - self._mlp(kind)) + 2 * shape.hidden * width
 
     def _beside_layers(self, stage: _Stage) -> float:
         """What no recompute shrinks: columns, rotary angles, vision features, the last norm and the output layer."""

@@ -182,6 +182,7 @@ def _measured_cost(profile: Profile, estimate: CostModel, budget: TokenBudget) -
         cost,
         patches_per_frame=estimate.patches_per_frame,
         encoder_backward_share=estimate.encoder_backward_share,
+        tokens_per_sample_in_group=estimate.tokens_per_sample_in_group,
         # A profile that knows nothing of the one exchange has no time for it, so none is planned.
         exchange_tokens_per_key=cost.exchange_tokens_per_key and estimate.exchange_tokens_per_key,
     )

@@ -1,16 +1,19 @@
 """The coefficients of time and memory, and their estimate from a model's dimensions and the device table."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from typing import Annotated
 
+import numpy as np
 from typing_extensions import Self
 
-from megatron_dhp.config.values import Amount, Between, Positive, check_fields, convert
+from megatron_dhp.config.values import Amount, Between, Positive, Whole, check_fields, convert
 from megatron_dhp.errors import DHPError
 from megatron_dhp.planner.activations import Activations
 from megatron_dhp.planner.devices import DEVICES, Device
-from megatron_dhp.planner.shapes import ModelShape, VisionShape
+from megatron_dhp.planner.memory import FP32_BYTES
+from megatron_dhp.planner.shapes import DELTA, FULL, WINDOWED, ModelShape, VisionShape
 
 _Share = Annotated[float, Between(0, 1)]
 _Charge = Annotated[float, Between(0, 1e6)]  # times a count, it stays inside 64-bit integers
@@ -20,6 +23,8 @@ _Charge = Annotated[float, Between(0, 1e6)]  # times a count, it stays inside 64
 _RING_STEP_PASSES, _A2A_PASSES = 52, 107
 _EXCHANGE_IN_RING_STEPS = 2.5  # two merges, the copies of the gathered keys, and their gradients' way back
 _NORM_PASSES, _ROTATION_PASSES, _ACTIVATION_PASSES, _LOSS_PASSES = 60, 30, 15, 36
+_ADAPTER_PASSES = 6  # over the input and the output of an adapted product
+_FUSED_RULE_PASSES, _TORCH_RULE_PASSES = 0.5, 3  # over what the delta rule's torch form holds, in one pass of four
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +59,12 @@ class CostModel:
     recompute_seconds_per_token: Amount = 0.0  # if every layer is recomputed
     recomputed_memory_share: _Share = 1.0  # what a row then still keeps
     recomputed_memory_share_with_a2a: _Share | None = None  # in a group that exchanges heads; None: the same
+    window_tokens: Whole = 0  # the keys that a query sees in a layer with a window
+    seconds_per_windowed_square: Amount = 0.0  # those layers, times length^2 less the square of what the window lacks
+    halo_bytes_per_token: Amount = 0.0  # their keys, of which a ring's member receives two windows a sample
+    state_bytes_per_sample: Amount = 0.0  # that delta nets send from every rank of a group of two or more
+    seconds_per_token_in_group: Amount = 0.0  # what they compute more in such a group
+    tokens_per_sample_in_group: Annotated[int, Between(0, 2**20)] = 0  # the memory of both, on every rank of it
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -69,6 +80,11 @@ class CostModel:
         """What a row keeps with every layer recomputed, in a group of this a2a size."""
         with_a2a = self.recomputed_memory_share_with_a2a
         return self.recomputed_memory_share if a2a == 1 or with_a2a is None else with_a2a
+
+    def window_seconds(self, tokens: np.ndarray) -> np.ndarray:
+        """The attention of all layers with a window, for samples of these lengths."""
+        seen = np.minimum(tokens, self.window_tokens).astype(float)
+        return seen * (2.0 * tokens - seen) * self.seconds_per_windowed_square
 
     def to_json(self) -> dict[str, float | None]:
         return dataclasses.asdict(self)
@@ -88,17 +104,19 @@ def estimate_cost(shape: ModelShape, device: str) -> CostModel:
     rates, tp, vision = DEVICES[device], shape.tensor_parallel, shape.vision
     flops, forwards, backwards = _flops(shape, rates), *_passes(shape)
     # A causal forward is 2 FLOPs for each pair of tokens and channel; a fused backward is 2.5 times that.
-    attention = shape.layers * shape.heads * shape.head_dim * (2 * forwards + 5)
-    head_bytes = shape.layers * shape.head_dim * shape.bytes_per_value
+    full, windowed = shape.layers_with(FULL), shape.layers_with(WINDOWED)
+    attention, windows = (count * shape.heads * shape.head_dim * (2 * forwards + 5) for count in (full, windowed))
+    head_bytes = shape.head_dim * shape.bytes_per_value
     kv_heads = shape.kv_heads_per_rank
     value_seconds = shape.bytes_per_value / tp / rates.bytes_per_second_in_memory
-    output_seconds = shape.layers * shape.heads * shape.head_dim * value_seconds
-    ring_step = _RING_STEP_PASSES * output_seconds * (forwards + 2) / 3
+    output_seconds = (full + windowed) * shape.heads * shape.head_dim * value_seconds
+    ring_step = _RING_STEP_PASSES * (full * shape.heads * shape.head_dim * value_seconds) * (forwards + 2) / 3
     unfused = 0.0 if shape.fused_layers else value_seconds  # the table's FLOP rates allow for fused layers
-    layers_forward = unfused * _layer_passes(shape) / 3
+    rule, rule_in_group = (_rule_seconds(shape, rates, in_group=in_group) for in_group in (False, True))
+    layers_forward = unfused * _layer_passes(shape) / 3 + _adapter_seconds(shape, rates) + rule
     cost = CostModel(
         seconds_per_micro_batch=(shape.layers + (vision.layers / 2 if vision else 0)) * rates.seconds_per_layer,
-        seconds_per_token=token_seconds(shape, device) + (forwards + 2) * layers_forward,
+        seconds_per_token=token_seconds(shape, device) + (forwards + 2) * layers_forward + rule,
         seconds_per_token_squared=attention / tp / flops,
         seconds_per_supervised_token=2 * shape.embedding_weights * (1 + backwards) / tp / flops
         + unfused * _LOSS_PASSES * shape.vocab,
@@ -106,14 +124,19 @@ def estimate_cost(shape: ModelShape, device: str) -> CostModel:
         + layers_forward,
         seconds_per_patch=_patch_flops(vision) / tp / flops + unfused * _patch_passes(vision) if vision else 0.0,
         encoder_backward_share=_backward_share(vision) if vision else 0.0,
-        seconds_per_hop=shape.layers * (forwards + 2) * rates.seconds_per_message,
+        seconds_per_hop=(full + windowed) * (forwards + 2) * rates.seconds_per_message,
         ring_seconds_per_token=ring_step,
         exchange_seconds_per_token=_EXCHANGE_IN_RING_STEPS * ring_step,
         a2a_seconds_per_token=_A2A_PASSES * output_seconds * (forwards + 1) / 2,
         # K and V go round in each forward and in the backward, and so do their gradients.
-        ring_bytes_per_token=(forwards + 2) * 2 * kv_heads * head_bytes,
+        ring_bytes_per_token=(forwards + 2) * 2 * kv_heads * (full * head_bytes),
         # Q, K, V and the output, in each forward and in the backward.
-        a2a_bytes_per_token=(forwards + 1) * 2 * (shape.heads / tp + kv_heads) * head_bytes,
+        a2a_bytes_per_token=(forwards + 1) * 2 * (shape.heads / tp + kv_heads) * ((full + windowed) * head_bytes),
+        window_tokens=shape.window,
+        seconds_per_windowed_square=windows / tp / flops,
+        halo_bytes_per_token=(forwards + 2) * 2 * kv_heads * windowed * head_bytes,
+        state_bytes_per_sample=_state_bytes(shape, forwards),
+        seconds_per_token_in_group=(forwards + 3) * (rule_in_group - rule),  # backward begins by repeating forward
         bytes_per_second_within_node=rates.bytes_per_second_within_node,
         bytes_per_second_between_nodes=rates.bytes_per_second_between_nodes,
         ring_overlap=0.0 if device == "cpu" else 1.0,  # the core that computes also copies
@@ -123,12 +146,13 @@ def estimate_cost(shape: ModelShape, device: str) -> CostModel:
 
 
 def with_charges(cost: CostModel, activations: Activations, *, may_recompute: bool) -> CostModel:
-    """`cost` with the estimate of what patches, gathered keys and recomputed rows take of the token budget."""
+    """`cost` with the estimate of what patches, keys, states and recomputed rows take of the token budget."""
     share, with_a2a = (activations.recomputed_share(a2a=a2a) if may_recompute else 1.0 for a2a in (False, True))
     return dataclasses.replace(
         cost,
         tokens_per_patch=activations.tokens_per_patch(share),
         exchange_tokens_per_key=activations.tokens_per_key(),
+        tokens_per_sample_in_group=math.ceil(activations.tokens_per_sample_in_group()),
         recomputed_memory_share=share,
         recomputed_memory_share_with_a2a=with_a2a,
     )
@@ -158,9 +182,38 @@ def _layer_seconds(shape: ModelShape, rates: Device, weights: float, passes: flo
     return 2 * weights / tp / _flops(shape, rates) + tp_bytes / rates.bytes_per_second_within_node
 
 
+def _rule_seconds(shape: ModelShape, rates: Device, *, in_group: bool) -> float:
+    """The recurrence of all delta nets for a row, forward. Fused layers are taken to have a fused kernel for it."""
+    if (delta := shape.delta) is None:
+        return 0.0
+    columns, passes = delta.columns(in_group=in_group), _FUSED_RULE_PASSES if shape.fused_layers else _TORCH_RULE_PASSES
+    flops = delta.value_heads * (6 * delta.key_dim * columns + 128 * (3 * delta.key_dim + 2 * columns))
+    moved = passes * delta.working_values(in_group=in_group) * FP32_BYTES
+    seconds = flops / _flops(shape, rates) + moved / rates.bytes_per_second_in_memory
+    return shape.layers_with(DELTA) * seconds / shape.tensor_parallel
+
+
+def _state_bytes(shape: ModelShape, forwards: float) -> float:
+    """What a rank sends for a sample: its two pieces' summaries and states, and the states' gradients both ways."""
+    if (delta := shape.delta) is None:
+        return 0.0
+    columns = forwards * (delta.key_dim + 2 * delta.value_dim) + 2 * delta.value_dim
+    values = shape.layers_with(DELTA) * 2 * delta.value_heads * delta.key_dim * columns
+    return values * FP32_BYTES / shape.tensor_parallel
+
+
+def _adapter_seconds(shape: ModelShape, rates: Device) -> float:
+    """LoRA's thin products for a row, forward. Every product but the routed experts' is taken to have them."""
+    if not shape.lora_weights:
+        return 0.0
+    moved = _ADAPTER_PASSES / 3 * shape.layers * shape.mean(shape.adapted_channels) * shape.bytes_per_value
+    seconds = 2 * shape.lora_weights / _flops(shape, rates) + moved / rates.bytes_per_second_in_memory
+    return seconds / shape.tensor_parallel
+
+
 def _layer_passes(shape: ModelShape) -> float:
     """The values that unfused layers read and write for a row, forward and backward."""
-    rotated = (shape.heads + shape.kv_heads) * shape.head_dim
+    rotated = (shape.heads + shape.kv_heads) * shape.head_dim * (shape.layers_with(FULL, WINDOWED) / shape.layers)
     norms = _NORM_PASSES * (2 * shape.hidden + rotated)
     return shape.layers * (norms + _ROTATION_PASSES * rotated + _ACTIVATION_PASSES * shape.active_ffn_hidden)
 

@@ -11,7 +11,7 @@ from megatron_dhp.errors import DHPError
 from megatron_dhp.planner.activations import even_split
 from megatron_dhp.planner.builder import Parallelism
 from megatron_dhp.planner.cost import CostModel
-from megatron_dhp.planner.memory import state_bytes
+from megatron_dhp.planner.memory import adapter_bytes, state_bytes
 from megatron_dhp.planner.shapes import ModelShape
 from megatron_dhp.planner.sizes import Sizes, SizeTable
 
@@ -111,7 +111,7 @@ class StageMemory:
         shape, vision, shards = self.shape, self.shape.vision, self.optimizer_shards
         # The last stage has a copy of its own even where the embeddings are tied.
         is_end = stage in (0, self.parallelism.pipeline_stages - 1)
-        of_experts = layers * shape.mlp_weights(self.experts) if self.experts else 0
+        of_experts = layers * shape.routed_weights(self.experts)
         others = layers * shape.stored_layer_weights(self.experts) - of_experts + is_end * shape.embedding_weights
         taken = sum(
             state_bytes(
@@ -124,7 +124,7 @@ class StageMemory:
         )
         if stage == 0 and vision:
             taken += state_bytes(vision.weights, shape.bytes_per_value, trainable=vision.trainable, shards=shards)
-        return taken
+        return taken + adapter_bytes(shape, layers, shards)
 
     def _row_bytes(self, stage: int, layers: int) -> float:
         alike = replace(self.parallelism, stage_layers=[layers] * self.parallelism.pipeline_stages)
@@ -144,4 +144,5 @@ def _work(cost: CostModel, sizes: Sizes, layers: int, stages: int) -> tuple[floa
     besides = [0.0] * stages
     besides[0] += total.vision_tokens * cost.seconds_per_vision_token + total.patches * cost.seconds_per_patch
     besides[-1] += total.supervised_tokens * cost.seconds_per_supervised_token
-    return (total.tokens * cost.seconds_per_token + squares * cost.seconds_per_token_squared) / layers, besides
+    attention = squares * cost.seconds_per_token_squared + float(cost.window_seconds(table.tokens).sum())
+    return (total.tokens * cost.seconds_per_token + attention) / layers, besides

@@ -1,6 +1,6 @@
 """What a pack takes of a rank's token budget.
 
-load = a rank's rows * what a row keeps + tokens_per_patch * patches / degree
+load = a rank's rows * what a row keeps + tokens_per_patch * patches / degree + in a group, a charge for each sample
 """
 
 import math
@@ -40,12 +40,13 @@ def rank_load(
     tokens_per_patch: float = 0.0,
     pack_multiple: int = 1,
     tokens_per_row: float = 1.0,
+    tokens_per_sample_in_group: int = 0,
 ) -> int:
     """What a pack takes of a rank's budget. `tokens_per_row` is `Problem.tokens_per_row`."""
     rows = charge = 0
     for size in map(SampleSize.of, pack):
         rows += padded_tokens(size.tokens, degree) // degree
-        charge += math.ceil(tokens_per_patch * size.patches)
+        charge += math.ceil(tokens_per_patch * size.patches) + (degree > 1) * degree * tokens_per_sample_in_group
     return load_of(math.ceil(round_up(rows, pack_multiple) * tokens_per_row), charge, degree)
 
 

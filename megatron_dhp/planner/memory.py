@@ -40,6 +40,11 @@ def state_bytes(parameters: float, bytes_per_value: int, *, trainable: bool = Tr
     return parameters * (bytes_per_value + FP32_BYTES) + master + adam_bytes(parameters, shards)
 
 
+def adapter_bytes(shape: ModelShape, layers: int, shards: float = 1) -> float:
+    """All that LoRA's adapters take in so many layers. Every TP rank has them whole."""
+    return state_bytes(shape.lora_weights * layers / shape.layers, shape.bytes_per_value, shards=shards)
+
+
 def head_chunk_rows(vocab_of_rank: int, hidden: int) -> int:
     """The rows whose logits the output layer holds at once.
 
@@ -54,8 +59,7 @@ def nominal_bytes_per_token(shape: ModelShape) -> float:
 
     Stored data rests on this very figure: the samples that a given budget admits, and the digests in sites' messages.
     """
-    attention = 2 * (shape.heads + shape.kv_heads) * shape.head_dim
-    layer = 4 * shape.hidden + attention + (3 if shape.gated_mlp else 2) * shape.active_ffn_hidden
+    layer = 4 * shape.hidden + shape.mean(shape.mixer_channels) + (3 if shape.gated_mlp else 2) * shape.active_ffn_hidden
     kept = shape.layers * shape.hidden + layer if shape.recompute else shape.layers * layer
     logits = shape.vocab * (shape.bytes_per_value + FP32_BYTES)  # the loss works on an fp32 copy
     return (kept * shape.bytes_per_value + logits) / shape.tensor_parallel

@@ -2,15 +2,19 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from megatron_dhp import registry
 from megatron_dhp.errors import DHPError
 from megatron_dhp.hf_checkpoint import Checkpoint, ConfigSection, open_checkpoint
-from megatron_dhp.planner.shapes import ModelShape, VisionShape
+from megatron_dhp.planner.shapes import DELTA, DENSE, EXPERTS, FULL, WINDOWED, DeltaShape, ModelShape, VisionShape
 from megatron_dhp.registry import Encoder
 
 TOKENS_PER_FRAME = 256  # of a video whose size is not known
 _UNGATED_ACTIVATIONS = ("gelu", "gelu_new", "relu", "relu2")
+_MIXERS = {"linear_attention": DELTA, "sliding_attention": WINDOWED}
+# Every so many layers attend fully in these models, where a config has no layer_types.
+_FULL_ATTENTION_INTERVALS = {"gemma2": 2, "gpt_oss": 2, "gemma3_text": 6}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,13 +36,12 @@ class Model:
     @property
     def decoder_weights(self) -> int:
         """Those of the language model, with its embedding, its output layer and all experts."""
-        layers = self.shape.layers * self.shape.stored_layer_weights(self.experts)
+        layers = round(self.shape.layers * self.shape.stored_layer_weights(self.experts))
         return layers + (1 if self.tied_embeddings else 2) * self.shape.embedding_weights
 
     @property
     def expert_weights(self) -> int:
-        shape = self.shape
-        return shape.layers * shape.mlp_weights(self.experts) if self.experts else 0
+        return round(self.shape.layers * self.shape.routed_weights(self.experts))
 
     @property
     def parameters(self) -> int:
@@ -88,6 +91,49 @@ def frame_patches(encoder: Encoder, tokens_per_frame: int = TOKENS_PER_FRAME) ->
     return (encoder.tile_tokens or tokens_per_frame * encoder.frames_per_span) * encoder.patches_per_token
 
 
+def _mixers(text: ConfigSection, layers: int) -> dict[str, Any]:
+    """The fields of a shape that say what mixes each layer's tokens."""
+    model_type, delta = str(text.get("model_type")), None
+    if "linear_num_value_heads" in text:
+        delta = DeltaShape(
+            key_heads=text.count("linear_num_key_heads"),
+            value_heads=text.count("linear_num_value_heads"),
+            key_dim=text.count("linear_key_head_dim"),
+            value_dim=text.count("linear_value_head_dim"),
+        )
+    slides = text.get("use_sliding_window", not model_type.startswith("qwen"))
+    window = text.count("sliding_window", default=0) if slides else 0
+    if kinds := text.get("layer_types"):
+        if not isinstance(kinds, list) or len(kinds) != layers:
+            raise DHPError(f"{text.source}: {text.prefix}layer_types is {kinds!r:.60}; list the {layers} layers' types")
+        mixers = "".join(_MIXERS.get(str(kind), FULL) for kind in kinds)
+    else:
+        usual = 4 if delta else _FULL_ATTENTION_INTERVALS.get(model_type, layers + 1)
+        interval = text.count("full_attention_interval", "sliding_window_pattern", default=usual)
+        other, first = (DELTA, 0) if delta else (WINDOWED, text.count("max_window_layers", default=0))
+        mixers = "".join(other if n > first and n % interval else FULL for n in range(1, layers + 1))
+    mixers = mixers if window else mixers.replace(WINDOWED, FULL)
+    return {
+        "mixers": mixers if mixers.strip(FULL) else "",
+        "window": window if WINDOWED in mixers else 0,
+        "delta": delta if DELTA in mixers else None,
+        "gated_attention": model_type.startswith(("qwen3_5", "qwen3_next")),
+    }
+
+
+def _mlps(text: ConfigSection, layers: int, expert_width: int) -> dict[str, Any]:
+    """Those that say which layers of a mixture have experts, and which experts are shared."""
+    step, first = text.count("decoder_sparse_step", default=1), text.count("first_k_dense_replace", default=0)
+    if not isinstance(dense := text.get("mlp_only_layers", []), list):
+        raise DHPError(f"{text.source}: {text.prefix}mlp_only_layers is {dense!r:.60}; give a list of layers")
+    mlps = "".join(DENSE if n < first or n in dense or (n + 1) % step else EXPERTS for n in range(layers))
+    shared = text.count("n_shared_experts", default=0) * expert_width
+    return {
+        "mlps": mlps if DENSE in mlps else "",
+        "shared_ffn_hidden": text.count("shared_expert_intermediate_size", default=shared),
+    }
+
+
 def _model(name: str, checkpoint: Checkpoint) -> Model:
     text, encoder = checkpoint.text, registry.encoder_of(checkpoint)
     hidden, heads = (
@@ -106,6 +152,7 @@ def _model(name: str, checkpoint: Checkpoint) -> Model:
         "vocab": text.count("vocab_size"),
         "moe_top_k": text.count("num_experts_per_tok") if experts else 0,
     }
+    parts = _mixers(text, dimensions["layers"]) | (_mlps(text, dimensions["layers"], expert_width) if experts else {})
     try:
         shape = ModelShape(
             hidden=hidden,
@@ -113,7 +160,7 @@ def _model(name: str, checkpoint: Checkpoint) -> Model:
             moe_ffn_hidden=expert_width,
             gated_mlp=text.get("hidden_act", text.get("activation_function")) not in _UNGATED_ACTIVATIONS,
             vision=vision_shape(encoder, frame_patches(encoder)) if encoder else None,
-            **dimensions,  # type: ignore[arg-type]
+            **dimensions | parts,
         )
     except DHPError as error:
         raise DHPError(f"{text.source}: {error}") from None

@@ -27,6 +27,8 @@ _COST_FIELDS = (
     *("seconds_per_supervised_token", "encoder_backward_share", "recompute_seconds_per_token"),
     *("ring_seconds_per_token", "a2a_seconds_per_token", "exchange_seconds_per_token"),
     *("exchange_tokens_per_key", "recomputed_memory_share", "recomputed_memory_share_with_a2a"),
+    *("window_tokens", "seconds_per_windowed_square", "halo_bytes_per_token"),
+    *("state_bytes_per_sample", "seconds_per_token_in_group", "tokens_per_sample_in_group"),
 )
 
 

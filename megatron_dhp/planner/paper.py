@@ -204,7 +204,8 @@ def _seconds_by_degree(problem: Problem, pack: SizeTable, degrees: np.ndarray) -
     lengths, block = pack.tokens[:, None], max(1, _BLOCK_VALUES // len(degrees))
     padded = sum(round_up(lengths[first : first + block], chunks).sum(axis=0) for first in range(0, len(pack), block))
     held = round_up(padded // degrees, problem.pack_multiple)
-    charge = int(patch_charges(pack, cost.tokens_per_patch).sum())
+    of_patches = int(patch_charges(pack, cost.tokens_per_patch).sum())
+    charge = of_patches + (degrees > 1) * degrees * len(pack) * cost.tokens_per_sample_in_group
     a2a = np.where(degrees == 1, 1, problem.fixed_a2a or 1)
     kept = np.where(degrees == 1, problem.least_tokens_per_row(1), problem.least_tokens_per_row(2))
     least = load_of(np.ceil(held * kept).astype(np.int64), charge, degrees)
@@ -225,7 +226,10 @@ def _seconds_by_degree(problem: Problem, pack: SizeTable, degrees: np.ndarray) -
     seconds = held * cost.seconds_per_token + encoder + attention + len(pack) * cost.seconds_per_sample + links
     beside = held * (hops * cost.ring_seconds_per_token + (a2a > 1) * cost.a2a_seconds_per_token)
     head = total.supervised_tokens * cost.seconds_per_supervised_token / degrees
-    return np.where(allowed, seconds + beside + head + again, np.inf)
+    halos = (hops > 0) * np.minimum(pack.tokens, 2 * cost.window_tokens).sum() * cost.halo_bytes_per_token / a2a
+    in_group = held * cost.seconds_per_token_in_group + (len(pack) * cost.state_bytes_per_sample + halos) / speed
+    linear = cost.window_seconds(pack.tokens).sum() / degrees + (degrees > 1) * in_group
+    return np.where(allowed, seconds + beside + head + again + linear, np.inf)
 
 
 def _in_multiples(micro_batches: Sequence[Sequence[Group]], multiple: int) -> list[tuple[Group, ...]]:

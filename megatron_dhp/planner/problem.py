@@ -162,8 +162,14 @@ class Problem:
         return self._load(pack, degree, self.least_tokens_per_row(degree))
 
     def _load(self, pack: Iterable[Sequence[int]], degree: int, per_row: float) -> int:
-        charge, multiple = self.cost.tokens_per_patch, self.pack_multiple
-        return rank_load(pack, degree, tokens_per_patch=charge, pack_multiple=multiple, tokens_per_row=per_row)
+        return rank_load(
+            pack,
+            degree,
+            tokens_per_patch=self.cost.tokens_per_patch,
+            pack_multiple=self.pack_multiple,
+            tokens_per_row=per_row,
+            tokens_per_sample_in_group=self.cost.tokens_per_sample_in_group,
+        )
 
     def loads_alone(self, sizes: SizeTable, degree: int) -> np.ndarray:
         """The `load` of each sample, alone in its pack, with nothing recomputed."""
@@ -175,7 +181,8 @@ class Problem:
 
     def _loads(self, sizes: SizeTable, degree: int, per_row: float) -> np.ndarray:
         charge, multiple = self.cost.tokens_per_patch, self.pack_multiple
-        return sample_loads(sizes, degree, tokens_per_patch=charge, pack_multiple=multiple, tokens_per_row=per_row)
+        loads = sample_loads(sizes, degree, tokens_per_patch=charge, pack_multiple=multiple, tokens_per_row=per_row)
+        return loads + (degree > 1) * self.cost.tokens_per_sample_in_group
 
     def least_recompute(
         self, pack: Sequence[Sequence[int]], degree: int, a2a: int = 1, one_exchange: bool = False

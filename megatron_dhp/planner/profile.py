@@ -27,6 +27,7 @@ _QUALITY_KINDS = {"error": Amount, "worst_error": Amount, "noise": Amount, "slow
 _NO_IDENTITY = (
     *("full_logits", "fused_layers", "fused_activation", "spared_layers"),
     *("patches_per_frame", "patches_per_token", "tiled", "deepstack_levels"),
+    *("mlps", "gated_attention", "shared_ffn_hidden"),  # older profiles lack them, and the count of parameters tells
 )
 _BY_STAGE = "_by_stage"
 

@@ -1,8 +1,56 @@
 """A model's dimensions, from which its time and memory are estimated."""
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 from megatron_dhp.config.values import Count, Switch, Whole, check_fields
+from megatron_dhp.errors import DHPError
+
+# The symbols of a layer's parts. Those that Megatron's hybrid patterns have mean the same there.
+FULL, WINDOWED, DELTA = "*", "W", "G"
+DENSE, EXPERTS = "-", "E"
+ABSENT = "."
+
+
+class LayerKind(NamedTuple):
+    """What mixes a layer's tokens, and what follows it. A layer of a `HybridModel` has only one of them."""
+
+    mixer: str
+    mlp: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaShape:
+    """The heads of a gated delta net."""
+
+    key_heads: Count
+    value_heads: Count
+    key_dim: Count
+    value_dim: Count
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+    @property
+    def values(self) -> int:
+        return self.value_heads * self.value_dim
+
+    @property
+    def projected(self) -> int:
+        """The channels of its input projection: queries, keys, values, their gate, and two rates a head."""
+        return 2 * (self.key_heads * self.key_dim + self.values + self.value_heads)
+
+    def columns(self, *, in_group: bool) -> int:
+        """Those of a head's state. In a group, more of them carry how it depends on the state that arrives."""
+        return self.value_dim + in_group * self.key_dim
+
+    def working_values(self, *, in_group: bool) -> float:
+        """The fp32 values of a row that the rule's torch form holds at once, in backward."""
+        columns = self.columns(in_group=in_group)
+        return self.value_heads * (self.key_dim * (columns + self.key_dim) / 16 + 8 * self.key_dim + 6 * columns + 400)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,9 +100,42 @@ class ModelShape:
     trainable: Switch = True  # the language model's weights
     lora_weights: Whole = 0  # of all adapters, which learn though the model does not; TP does not cut them
     vision: VisionShape | None = None
+    mixers: str = ""  # FULL, WINDOWED, DELTA or ABSENT for each layer; left out, all attend fully
+    mlps: str = ""  # DENSE, EXPERTS or ABSENT for each layer; left out, all have experts if the model has any
+    window: Whole = 0  # the keys that a query of a WINDOWED layer sees
+    delta: DeltaShape | None = None
+    gated_attention: Switch = False
+    shared_ffn_hidden: Whole = 0  # of the experts that every token visits, together
 
     def __post_init__(self) -> None:
         check_fields(self)
+        mixers = FULL + WINDOWED * bool(self.window) + DELTA * bool(self.delta)
+        for name, known in (("mixers", mixers + ABSENT), ("mlps", DENSE + EXPERTS * bool(self.moe_top_k) + ABSENT)):
+            if (given := getattr(self, name)) and (len(given) != self.layers or set(given) - set(known)):
+                raise DHPError(f"{name} is {given!r:.60}; give one of {known!r} for each of the {self.layers} layers")
+
+    def kind_of(self, layer: int) -> LayerKind:
+        """Layers count from 0."""
+        usual = EXPERTS if self.moe_top_k else DENSE
+        return LayerKind(self.mixers[layer] if self.mixers else FULL, self.mlps[layer] if self.mlps else usual)
+
+    @cached_property
+    def kinds(self) -> dict[LayerKind, int]:
+        """How many layers there are of each kind."""
+        if not self.mixers and not self.mlps:
+            return {self.kind_of(0): self.layers}
+        return dict(Counter(map(self.kind_of, range(self.layers))))
+
+    def layers_with(self, *parts: str) -> int:
+        """Those that have one of these mixers or MLPs."""
+        return sum(count for kind, count in self.kinds.items() if kind.mixer in parts or kind.mlp in parts)
+
+    def mean(self, of_layer: Callable[[LayerKind], float]) -> float:
+        return sum(count / self.layers * of_layer(kind) for kind, count in self.kinds.items())
+
+    def with_only(self, kind: LayerKind) -> "ModelShape":
+        """The same model, were all its layers of this kind."""
+        return replace(self, mixers=kind.mixer * self.layers, mlps=kind.mlp * self.layers)
 
     @property
     def recomputed_layers(self) -> int:
@@ -62,22 +143,49 @@ class ModelShape:
         return max(0, self.layers - self.spared_layers) if self.recompute else 0
 
     @property
-    def active_ffn_hidden(self) -> int:
-        return self.moe_top_k * (self.moe_ffn_hidden or self.ffn_hidden) or self.ffn_hidden
+    def active_ffn_hidden(self) -> float:
+        """The width that a token meets in the MLP of a mean layer."""
+        return self.mean(self.ffn_of)
+
+    def ffn_of(self, kind: LayerKind, experts: int | None = None) -> int:
+        """The width of a layer's MLP with this many routed experts, by default those that a token visits."""
+        if kind.mlp == EXPERTS:
+            return (experts or self.moe_top_k) * (self.moe_ffn_hidden or self.ffn_hidden) + self.shared_ffn_hidden
+        return self.ffn_hidden if kind.mlp == DENSE else 0
+
+    def mixer_channels(self, kind: LayerKind) -> int:
+        """What the projections into a layer's mixer put out, and what the one after it takes."""
+        if kind.mixer == DELTA and self.delta:
+            return self.delta.projected + self.delta.values
+        heads = (2 + self.gated_attention) * self.heads + 2 * self.kv_heads
+        return 0 if kind.mixer == ABSENT else heads * self.head_dim
+
+    def weights_of(self, kind: LayerKind, experts: int | None = None) -> int:
+        return self.hidden * self.mixer_channels(kind) + self._mlp_weights(self.ffn_of(kind, experts))
 
     @property
-    def layer_weights(self) -> int:
-        """The weights that a token meets in one layer."""
-        return self.stored_layer_weights(self.moe_top_k)
+    def layer_weights(self) -> float:
+        """The weights that a token meets in a mean layer."""
+        return self.mean(self.weights_of)
 
-    def stored_layer_weights(self, experts: int | None) -> int:
-        """The weights of one layer that has this many experts: a device stores also those that a token skips."""
-        return self.hidden * 2 * (self.heads + self.kv_heads) * self.head_dim + self.mlp_weights(experts)
+    def stored_layer_weights(self, experts: int | None) -> float:
+        """Those of a mean layer, where a sparse one has this many experts: a device stores also what a token skips."""
+        return self.mean(lambda kind: self.weights_of(kind, experts))
 
-    def mlp_weights(self, experts: int | None) -> int:
-        """The weights of this many experts of one layer, or of its dense MLP."""
-        width = experts * (self.moe_ffn_hidden or self.ffn_hidden) if experts else self.ffn_hidden
+    def routed_weights(self, experts: int | None) -> float:
+        """The part of those that expert parallelism spreads."""
+        width = (experts or 0) * (self.moe_ffn_hidden or self.ffn_hidden)
+        return self.layers_with(EXPERTS) / self.layers * self._mlp_weights(width)
+
+    def _mlp_weights(self, width: int) -> int:
         return (3 if self.gated_mlp else 2) * self.hidden * width
+
+    def adapted_channels(self, kind: LayerKind) -> int:
+        """The inputs and outputs of a layer's products, but for routed experts: LoRA's weights for a rank of 1."""
+        width = self.shared_ffn_hidden if kind.mlp == EXPERTS else self.ffn_of(kind)
+        products = {DELTA: 5, ABSENT: 0}.get(kind.mixer, 4)
+        mlp = (3 if self.gated_mlp else 2) * (self.hidden + width) if width else 0
+        return products * self.hidden + self.mixer_channels(kind) + mlp
 
     @property
     def embedding_weights(self) -> int:

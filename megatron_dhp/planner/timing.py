@@ -50,12 +50,15 @@ def shape_parts(
 ) -> Parts:
     """A pack's time on a group of this shape. `*_local` says that the group, or each a2a set, lies within a node."""
     cost = problem.cost
-    count = rows = squares = vision = patches = supervised = 0
+    count = rows = squares = vision = patches = supervised = windowed = halo = 0
     for size in map(SampleSize.of, pack):
         tokens = padded_tokens(size.tokens, degree)
         count += 1
         rows += tokens // degree
         squares += tokens * tokens
+        seen = min(size.tokens, cost.window_tokens)
+        windowed += seen * (2 * size.tokens - seen)
+        halo += min(size.tokens, 2 * cost.window_tokens)
         vision += size.vision_tokens
         patches += size.patches
         supervised += size.supervised_tokens
@@ -66,7 +69,11 @@ def shape_parts(
     attention = squares * cost.seconds_per_token_squared / degree
     layers = cost.seconds_per_micro_batch + count * cost.seconds_per_sample + rows * cost.seconds_per_token + attention
     near, far = cost.bytes_per_second_within_node, cost.bytes_per_second_between_nodes
+    layers += windowed * cost.seconds_per_windowed_square / degree
     ring = degree // a2a
+    if degree > 1:  # neither states nor halos travel behind compute
+        sent = count * cost.state_bytes_per_sample + (ring > 1) * halo * cost.halo_bytes_per_token / a2a
+        layers += rows * cost.seconds_per_token_in_group + sent / (near if ring_local else far)
     if ring > 1:
         transfer = rows * cost.ring_bytes_per_token / (near if ring_local else far)
         block = cost.ring_overlap * attention / ring
@@ -153,7 +160,7 @@ def work_seconds(cost: CostModel, sizes: Sizes) -> np.ndarray:
     """Each sample's compute, were it to run on one rank."""
     table = SizeTable.checked(sizes)
     tokens, vision, patches = table.tokens.astype(float), table.vision_tokens, table.patches
-    language = tokens * (cost.seconds_per_token + tokens * cost.seconds_per_token_squared)
+    language = tokens * (cost.seconds_per_token + tokens * cost.seconds_per_token_squared) + cost.window_seconds(tokens)
     encoder = vision * cost.seconds_per_vision_token + patches * cost.seconds_per_patch
     return language + encoder + table.supervised_tokens * cost.seconds_per_supervised_token + cost.seconds_per_sample
 

@@ -13,7 +13,7 @@ from megatron_dhp.planner import CostModel, Group, ModelShape, Plan, Problem, Si
 from megatron_dhp.planner.activations import Activations
 from megatron_dhp.planner.timing import group_parts, idle_share, work_seconds
 
-_TIMED = ("seconds_per_", "ring_", "a2a_")  # the fields of a cost model that Megatron's recompute raises
+_TIMED = ("seconds_per_", "ring_", "a2a_", "halo_", "state_")  # the costs that Megatron's recompute raises
 _ANY_DEVICE = "h100"  # its rates cancel in a ratio of estimates
 
 

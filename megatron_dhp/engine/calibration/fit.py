@@ -15,13 +15,18 @@ _TERMS = (
     *("seconds_per_supervised_token", _AGAIN, "seconds_per_hop", _RING, "a2a_bytes_per_token"),
     *("ring_seconds_per_token", "a2a_seconds_per_token", "exchange_seconds_per_token"),
 )
+# Fitted only for a model that has such layers.
+_LINEAR_TERMS = (
+    *("seconds_per_windowed_square", "halo_bytes_per_token"),
+    *("state_bytes_per_sample", "seconds_per_token_in_group"),
+)
 _OVERLAPS = (0.0, 0.25, 0.5, 0.75, 1.0)
 _FAR_FACTORS = (1.0, 0.7, 1.4, 0.5, 2.0, 0.25, 4.0)
 # How hard each term is drawn to its estimate: too weakly to outweigh a trial, but enough to settle what the trials
 # leave open, such as the size of a transfer that attention hides.
 _PULL = 1e-3
 # Bytes do travel and second passes do run, however noisy the trials: each stays above this share of its estimate.
-_FLOORS = {_RING: 0.5, "a2a_bytes_per_token": 0.5, _AGAIN: 0.1}
+_FLOORS = {_RING: 0.5, "a2a_bytes_per_token": 0.5, _AGAIN: 0.1} | dict.fromkeys(_LINEAR_TERMS, 0.25)
 _CLEARLY_BETTER = 0.97
 _MOST_PASSES = 4
 _PIPELINE_PASSES = 6
@@ -72,10 +77,15 @@ def noise_of(rounds: np.ndarray) -> float | None:
     return float(np.abs(rounds / np.median(rounds, axis=0) - 1).sum(axis=0).mean() / (len(rounds) - 1))
 
 
+def _names(estimate: CostModel) -> tuple[str, ...]:
+    return (*_TERMS, *(name for name in _LINEAR_TERMS if getattr(estimate, name)))
+
+
 def _terms(problem: Problem, trials: Sequence[Trial]) -> np.ndarray:
     """[trials, terms]: the planner's own formula, with one coefficient at 1 and nothing overlapped."""
-    nothing = dict.fromkeys((*_TERMS, "seconds_per_vision_token", "ring_overlap"), 0.0)
-    units = [replace(problem, cost=replace(problem.cost, **nothing | {name: 1.0})) for name in _TERMS]
+    names = _names(problem.cost)
+    nothing = dict.fromkeys((*names, "seconds_per_vision_token", "ring_overlap"), 0.0)
+    units = [replace(problem, cost=replace(problem.cost, **nothing | {name: 1.0})) for name in names]
     return np.array([[trial.pack_seconds(unit) for unit in units] for trial in trials])
 
 
@@ -88,9 +98,10 @@ def _fit_terms(cost: CostModel, terms: np.ndarray, trials: Sequence[Trial]) -> C
     """Fits the coefficients. The formula is linear once it is known which rings outlast attention: each in turn."""
     squares, ring = _TERMS.index(_SQUARES), _TERMS.index(_RING)
     hiding = terms[:, squares] * [cost.ring_overlap * _hiding_share(trial.groups[0]) for trial in trials]
-    estimate = np.array([getattr(cost, name) for name in _TERMS])
+    names = _names(cost)
+    estimate = np.array([getattr(cost, name) for name in names])
     unit = np.where(estimate > 0, estimate, 1 / np.maximum(terms.max(axis=0), 1e-30))
-    floor = estimate * [_FLOORS.get(name, 0) for name in _TERMS]
+    floor = estimate * [_FLOORS.get(name, 0) for name in names]
     exposed = np.ones(len(trials), bool)
     for _ in range(_MOST_PASSES):
         matrix = terms.copy()
@@ -106,4 +117,4 @@ def _fit_terms(cost: CostModel, terms: np.ndarray, trials: Sequence[Trial]) -> C
         before, exposed = exposed, terms[:, ring] * values[ring] >= hiding * values[squares]
         if (before == exposed).all():
             break
-    return replace(cost, **dict(zip(_TERMS, values.tolist(), strict=True)))
+    return replace(cost, **dict(zip(names, values.tolist(), strict=True)))

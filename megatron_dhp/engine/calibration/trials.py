@@ -109,7 +109,8 @@ class TrialDesign:
         shapes = self.shapes() + ([Shape(node, one_exchange=True)] if exchanges else [])
         for shape, (share, mix) in (*itertools.product([ONE_RANK], alone), *itertools.product(shapes, in_groups)):
             per_row = problem.tokens_per_row(shape.degree, shape.a2a, one_exchange=shape.one_exchange)
-            rows = max(1, int(load * share / (per_row + charge * mix.vision)))
+            states = (shape.degree > 1) * mix.samples * problem.cost.tokens_per_sample_in_group
+            rows = max(1, int(min(load * share, max(load - states, load / 2)) / (per_row + charge * mix.vision)))
             yield self.trial(rows, mix._replace(samples=min(mix.samples, -(-rows // 4))), shape)
 
     def _node_ranks(self) -> int:

@@ -29,11 +29,13 @@ static const Shape *new_shape(Search *search, int degree, bool ring_local, int l
         int a2a = degree == 1 ? 1 : search->a2a_sizes[k], ring = degree / a2a;
         if (degree % a2a) continue;
         double a2a_per_row = p->a2a_bytes_per_token * (1 - 1.0 / a2a) / (local_a2a % a2a ? far : near) +
-                             (a2a > 1) * p->a2a_seconds_per_token;
+                             (a2a > 1) * p->a2a_seconds_per_token + (degree > 1) * p->seconds_per_token_in_group;
         Cut cut = shape->cuts[shape->cut_count++] = (Cut){
             .a2a = a2a,
             .latency = (ring - 1 + (a2a > 1)) * p->seconds_per_hop,
             .exposed_per_row = a2a_per_row + (ring - 1) * p->ring_seconds_per_token,
+            .per_sample = (degree > 1) * p->state_bytes_per_sample / (ring_local ? near : far),
+            .per_halo_row = (ring > 1) * p->halo_bytes_per_token / a2a / (ring_local ? near : far),
             .hops = ring - 1,
             .transfer_per_row = p->ring_bytes_per_token / (ring_local ? near : far),
             .hiding = p->ring_overlap / ring,
@@ -64,7 +66,8 @@ static inline double kept_per_row(const Problem *p, double saving, int recompute
 
 int64_t free_memory(const Search *search, const Pack *pack, int degree, int recompute) {
     const Problem *p = &search->problem;
-    int64_t room = p->max_tokens_per_rank * degree - pack->charge;
+    int64_t next_states = (degree > 1) * (int64_t)p->tokens_per_sample_in_group;
+    int64_t room = (p->max_tokens_per_rank - next_states) * degree - pack->charge;
     if (recompute > 0 && room > 0)
         room = (int64_t)MIN((double)room / kept_per_row(p, 1 - p->recomputed_memory_share, recompute), 0x1p60);
     return room - pack->rows * degree;
@@ -115,16 +118,18 @@ static inline double head_seconds(const Problem *p, const Shape *shape, const Pa
 static inline double compute_seconds(const Problem *p, const Shape *shape, const Pack *pack, double rows) {
     return p->seconds_per_micro_batch + (double)pack->count * p->seconds_per_sample + rows * p->seconds_per_token +
            (double)pack->vision * p->seconds_per_vision_token * shape->share +
-           encoded_patches(p, shape, pack) * p->seconds_per_patch + head_seconds(p, shape, pack);
+           encoded_patches(p, shape, pack) * p->seconds_per_patch + head_seconds(p, shape, pack) +
+           pack->windows * p->seconds_per_windowed_square * shape->share;
 }
 
 static inline double attention_seconds(const Problem *p, const Shape *shape, const Pack *pack) {
     return pack->squares * p->seconds_per_token_squared * shape->share;
 }
 
-static inline double link_seconds(const Cut *cut, double rows, double attention) {
+static inline double link_seconds(const Cut *cut, const Pack *pack, double rows, double attention) {
     double exposed = rows * cut->transfer_per_row - attention * cut->hiding;
-    return cut->latency + rows * cut->exposed_per_row + cut->hops * MAX(exposed, 0.0);
+    double linear = (double)pack->count * cut->per_sample + (double)pack->halo * cut->per_halo_row;
+    return cut->latency + linear + rows * cut->exposed_per_row + cut->hops * MAX(exposed, 0.0);
 }
 
 static inline double again_seconds(const Problem *p, double rows, int recompute) {
@@ -141,7 +146,7 @@ Setting price(const Search *search, Group *group) {
     double rows = (double)round_up(pack->rows, p->pack_multiple), room = room_for_rows(p, pack, shape->degree);
     double attention = attention_seconds(p, shape, pack), least = INFINITY;
     for (const Cut *cut = shape->cuts; cut < shape->cuts + shape->cut_count; cut++) {
-        double seconds = link_seconds(cut, rows, attention);
+        double seconds = link_seconds(cut, pack, rows, attention);
         if (seconds >= least) continue;
         int recompute = group->recompute == NONE ? least_recompute(p, cut, rows, room) : group->recompute;
         if (recompute == NONE || (group->recompute != NONE && !fits(p, cut, rows, room, recompute))) continue;
@@ -198,7 +203,7 @@ static double value_on(Search *search, const Sample *sample, int degree) {
     for (const Cut *cut = shape->cuts; cut < shape->cuts + shape->cut_count; cut++) {
         int recompute = least_recompute(p, cut, rows, room_for_rows(p, &pack, degree));
         if (recompute == NONE && (p->most_recompute || cut->one_exchange)) continue;
-        double seconds = compute_seconds(p, shape, &pack, rows) + attention + link_seconds(cut, rows, attention);
+        double seconds = compute_seconds(p, shape, &pack, rows) + attention + link_seconds(cut, &pack, rows, attention);
         double shared = (1 - MIN(part, 1.0)) * (p->seconds_per_micro_batch + cut->latency);
         best = MIN(best, degree * (seconds + again_seconds(p, rows, MAX(recompute, 0)) - shared));
     }
@@ -268,12 +273,16 @@ void prepare(Search *search, const int64_t *node_of, const int64_t *sizes) {
         *sample = (Sample){.id = id, .tokens = size[0], .vision = size[1], .patches = size[2], .supervised = size[3]};
         sample->charge = (int64_t)ceil(p->tokens_per_patch * (double)sample->patches);
         sample->memory = sample->tokens + sample->charge;
+        double tokens = (double)sample->tokens, seen = MIN(tokens, p->window_tokens);
+        sample->states = (int64_t)p->tokens_per_sample_in_group;
+        sample->halo = (int64_t)MIN(tokens, 2 * p->window_tokens);
+        sample->windows = seen * (2 * tokens - seen);
         sample->min_degree = min_degree(search, sample);
-        double tokens = (double)sample->tokens;
         double work = tokens * (p->seconds_per_token + tokens * p->seconds_per_token_squared) + p->seconds_per_sample +
                       (double)sample->vision * p->seconds_per_vision_token +
                       (double)sample->patches * p->seconds_per_patch +
-                      (double)sample->supervised * p->seconds_per_supervised_token;
+                      (double)sample->supervised * p->seconds_per_supervised_token +
+                      sample->windows * p->seconds_per_windowed_square;
         sample->work = MAX(work, 1e-18 * tokens); /* work is a divisor, and every cost may be zero */
         search->total_work += sample->work;
     }

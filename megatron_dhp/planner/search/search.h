@@ -32,7 +32,9 @@ typedef struct {
     double ring_seconds_per_token, a2a_seconds_per_token, exchange_seconds_per_token;
     double exchange_tokens_per_key;                                   /* negative for None */
     double recomputed_memory_share, recomputed_memory_share_with_a2a; /* the first stands in for None */
-    const int64_t *stage_layers;                                      /* NULL if it is empty */
+    double window_tokens, seconds_per_windowed_square, halo_bytes_per_token;
+    double state_bytes_per_sample, seconds_per_token_in_group, tokens_per_sample_in_group;
+    const int64_t *stage_layers; /* NULL if it is empty */
 } Problem;
 
 typedef struct {
@@ -42,14 +44,17 @@ typedef struct {
     int64_t tokens, vision, patches, supervised;
     int64_t charge; /* its patches' memory, in tokens */
     int64_t memory; /* tokens plus charge */
+    int64_t states; /* its further memory on every rank of a group of two or more */
+    int64_t halo;   /* the keys of its windows that a ring's member receives */
+    double windows; /* what stands for its length squared in a layer with a window */
     double work;    /* rank-seconds of compute alone */
     double value;   /* rank-seconds in a full group of the shape that suits it best */
 } Sample;
 
 /* Sums over the samples of a group, padded for its degree. */
 typedef struct {
-    int64_t count, rows, charge, vision, patches, supervised;
-    double squares;
+    int64_t count, rows, charge, vision, patches, supervised, halo;
+    double squares, windows;
 } Pack;
 
 /* One way to cut a group into a2a sets and a ring, and to run that ring. */
@@ -57,6 +62,7 @@ typedef struct {
     int a2a;
     bool one_exchange;
     double latency, exposed_per_row;       /* what attention never hides */
+    double per_sample, per_halo_row;       /* nor these: delta nets' states, and windows' keys */
     double hops, transfer_per_row, hiding; /* transfers, each behind this share of attention */
     double saving, keys_per_row;           /* the memory of a row that recompute can free, and that gathered keys add */
 } Cut;
@@ -228,11 +234,13 @@ static inline void pack_add(Pack *pack, const Sample *sample, int degree, int si
     double padded = (double)(rows * degree);
     pack->count += sign;
     pack->rows += sign * rows;
-    pack->charge += sign * sample->charge;
+    pack->charge += sign * (sample->charge + (degree > 1) * degree * sample->states);
     pack->vision += sign * sample->vision;
     pack->patches += sign * sample->patches;
     pack->supervised += sign * sample->supervised;
+    pack->halo += sign * sample->halo;
     pack->squares += sign * padded * padded;
+    pack->windows += sign * sample->windows;
 }
 
 static inline int64_t round_up(int64_t value, int64_t multiple) {

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from megatron_dhp.errors import DHPError
 from megatron_dhp.planner import DEVICES, ModelShape
 from megatron_dhp.planner.builder import Parallelism
-from megatron_dhp.planner.memory import DeviceMemory, state_bytes
+from megatron_dhp.planner.memory import DeviceMemory, adapter_bytes, state_bytes
 from megatron_dhp.planner.models import Model
 from megatron_dhp.planner.problem import MOST_RANKS
 
@@ -53,8 +53,9 @@ class Cluster:
         embeddings = (min(ends, 1) if model.tied_embeddings else ends) * shape.embedding_weights
         experts = model.expert_weights * layers / shape.layers
         dense = layers * shape.stored_layer_weights(model.experts) - experts + embeddings
-        taken = state_bytes(dense / tp, width, shards=ranks)
-        taken += state_bytes(experts / tp / self.expert_parallel, width, shards=max(1, ranks / self.expert_parallel))
+        taken = state_bytes(dense / tp, width, trainable=shape.trainable, shards=ranks) + adapter_bytes(shape, layers, ranks)
+        shards = max(1, ranks / self.expert_parallel)
+        taken += state_bytes(experts / tp / self.expert_parallel, width, trainable=shape.trainable, shards=shards)
         if shape.vision and stage == 0:  # every TP rank has a whole copy
             taken += state_bytes(shape.vision.weights, width, trainable=shape.vision.trainable, shards=ranks)
         return taken
@@ -80,6 +81,8 @@ class Cluster:
             raise DHPError(
                 f"TP {tp} does not divide the model's {shape.heads} heads and {shape.kv_heads} KV heads; lower it"
             )
+        if shape.delta and shape.delta.key_heads % tp:
+            raise DHPError(f"TP {tp} does not divide the {shape.delta.key_heads} key heads of the delta nets; lower it")
         if self.virtual_stages > 1 and stages == 1:
             raise DHPError(f"--virtual-stages {self.virtual_stages} needs a pipeline; set --pp above 1")
         if (chunks := stages * self.virtual_stages) > shape.layers:
