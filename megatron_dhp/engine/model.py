@@ -19,7 +19,7 @@ from megatron_dhp.batch.packing import RankPosition
 from megatron_dhp.batch.sample import Frame
 from megatron_dhp.errors import DHPError
 from megatron_dhp.planner import ModelShape, VisionShape
-from megatron_dhp.planner.shapes import ABSENT, DELTA, DENSE, EXPERTS, FULL, WINDOWED, DeltaShape
+from megatron_dhp.planner.shapes import ABSENT, DELTA, DENSE, EXPERTS, FULL, WINDOWED, DeltaShape, LatentShape
 
 ModelChunk: TypeAlias = MegatronModule  # one virtual pipeline stage of a model, inside the host's wrappers
 # From (an iterator of batches, a chunk of the model) to its output and the loss function for that output.
@@ -96,7 +96,16 @@ def model_shape(
         vision=vision,
         gated_attention=bool(getattr(config, "attention_output_gate", False)),
         shared_ffn_hidden=(getattr(config, "moe_shared_expert_intermediate_size", 0) or 0) if experts else 0,
+        prediction_layers=getattr(config, "mtp_num_layers", 0) or 0,
     )
+    if getattr(config, "multi_latent_attention", False):
+        latent = LatentShape(
+            query_rank=config.q_lora_rank or 0,
+            kv_rank=config.kv_lora_rank,
+            rotary_dim=config.qk_pos_emb_head_dim,
+            value_dim=config.v_head_dim,
+        )
+        shape = replace(shape, latent=latent, kv_heads=shape.heads, head_dim=config.qk_head_dim + latent.rotary_dim)
     layers, linear = range(shape.layers), getattr(config, "linear_attention_freq", None) or []
     if isinstance(linear, int):  # every so many layers attend
         linear = [(layer + 1) % linear for layer in layers]

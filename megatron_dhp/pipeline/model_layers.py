@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from megatron_dhp.config.values import Amount, Count, PathText, Text, Whole, convert, suggest
 from megatron_dhp.errors import DHPError
 from megatron_dhp.pipeline.problem import MAX_LAYERS, Layer
@@ -17,6 +19,7 @@ from megatron_dhp.planner.cost import token_seconds
 from megatron_dhp.planner.memory import nominal_bytes_per_token, state_bytes, tokens_per_patch
 from megatron_dhp.planner.models import read_model
 from megatron_dhp.planner.profile import Profile
+from megatron_dhp.planner.timing import work_seconds
 
 # A profile does not say how deep vision features reach. Qwen3-VL's reach this many decoder layers.
 _DEEPSTACK_LAYERS = 3
@@ -107,6 +110,7 @@ def _layers(entry: _ModelEntry, model: _PricedModel) -> list[Layer]:
         cost.seconds_per_micro_batch
         + entry.samples * cost.seconds_per_sample
         + tokens * (cost.seconds_per_token + entry.tokens * cost.seconds_per_token_squared)
+        + entry.samples * float(cost.window_seconds(np.array(entry.tokens)))
         - head_seconds
     )
     token_bytes, decoder_token_bytes = nominal_bytes_per_token(shape), nominal_bytes_per_token(headless)
@@ -122,14 +126,20 @@ def _layers(entry: _ModelEntry, model: _PricedModel) -> list[Layer]:
             memory_bytes=weights * float(weight_bytes) + activation_bytes,
         )
 
-    decoder = part(
-        decoder_seconds / shape.layers,
-        shape.stored_layer_weights(model.experts) / shape.tensor_parallel,
-        shape.trainable,
-        in_flight * tokens * decoder_token_bytes / shape.layers,
-    )
+    alike = {kind: headless.with_only(kind) for kind in shape.kinds}
+    work = {kind: work_seconds(estimate_cost(each, model.device), [[entry.tokens]])[0] for kind, each in alike.items()}
+    adapters = part(0.0, shape.lora_weights / shape.layers, True, 0.0)
+    decoders = {
+        kind: part(
+            decoder_seconds / shape.layers * float(work[kind] / shape.mean(work.__getitem__)),
+            shape.weights_of(kind, model.experts) / shape.tensor_parallel,
+            shape.trainable,
+            in_flight * tokens * nominal_bytes_per_token(each) / shape.layers,
+        )
+        for kind, each in alike.items()
+    }
     table = shape.embedding_weights / shape.tensor_parallel
-    layers = [decoder] * shape.layers
+    layers = [_joined(decoders[shape.kind_of(layer)], adapters) for layer in range(shape.layers)]
     layers[0] = _joined(layers[0], part(0.0, table, shape.trainable, 0.0))
     if vision := shape.vision:
         kept = in_flight * patches * cost.tokens_per_patch * token_bytes

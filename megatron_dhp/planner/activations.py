@@ -61,7 +61,7 @@ class Activations:
         shape = self.shape
         vocab, width = -(-shape.vocab // shape.tensor_parallel), shape.bytes_per_value
         # The output layer's fp32 sum and its cast, or a tied embedding's two gradients and their sum.
-        table = (1 if shape.full_logits else 3) * vocab * shape.hidden
+        table = (1 if shape.full_logits else 3) * (1 + shape.prediction_layers) * vocab * shape.hidden
         gradients = shape.trainable * width * (table + max(map(shape.weights_of, shape.kinds)) / shape.tensor_parallel)
         chunk = head_chunk_rows(vocab, shape.hidden) * vocab * LOGIT_COPIES * FP32_BYTES
         return gradients + (0 if shape.full_logits else chunk)
@@ -208,7 +208,11 @@ class Activations:
         # Unfused, a layer has its own cosines and sines, and its values hold on to their whole projection.
         unfused = 0 if shape.fused_layers else 4 * shape.head_dim + query + key
         gate = shape.gated_attention * query * (FP32_BYTES + 2 * shape.bytes_per_value)
-        return (query + key) * self._norm + (key + query + unfused) * shape.bytes_per_value + self._log_sum_exp + gate
+        kept = (query + key) * self._norm + (key + query + unfused) * shape.bytes_per_value + self._log_sum_exp + gate
+        if latent := shape.latent:  # the compressed rows, and the output without its padding
+            trimmed = shape.heads * latent.value_dim / self._tp * shape.bytes_per_value
+            kept += (latent.query_rank + latent.kv_rank) * self._norm + trimmed
+        return kept
 
     @property
     def _delta_net(self) -> float:
@@ -253,8 +257,10 @@ class Activations:
         if shape.vision and stage.first:
             kept += (1 + 2 * shape.vision.deepstack_levels) * self._stream * width
         if stage.last:
-            kept += self._stream * self._norm + 2 * shape.hidden * width  # any row may be supervised
-            kept += shape.full_logits * shape.vocab / shape.tensor_parallel * (width + FP32_BYTES)
+            depths = shape.prediction_layers
+            kept += (1 + depths) * (self._stream * self._norm + 2 * shape.hidden * width)  # any row may be supervised
+            kept += (1 + depths) * shape.full_logits * shape.vocab / shape.tensor_parallel * (width + FP32_BYTES)
+            kept += depths * (self._layer(shape.last_kind) + 2 * self._stream * self._norm + 4 * shape.hidden * width)
         return kept
 
     def _patch(self, vision: VisionShape) -> _Use:

@@ -104,7 +104,8 @@ def estimate_cost(shape: ModelShape, device: str) -> CostModel:
     rates, tp, vision = DEVICES[device], shape.tensor_parallel, shape.vision
     flops, forwards, backwards = _flops(shape, rates), *_passes(shape)
     # A causal forward is 2 FLOPs for each pair of tokens and channel; a fused backward is 2.5 times that.
-    full, windowed = shape.layers_with(FULL), shape.layers_with(WINDOWED)
+    depths, last = shape.prediction_layers, shape.last_kind.mixer
+    full, windowed = (shape.layers_with(mixer) + depths * (last == mixer) for mixer in (FULL, WINDOWED))
     attention, windows = (count * shape.heads * shape.head_dim * (2 * forwards + 5) for count in (full, windowed))
     head_bytes = shape.head_dim * shape.bytes_per_value
     kv_heads = shape.kv_heads_per_rank
@@ -118,8 +119,8 @@ def estimate_cost(shape: ModelShape, device: str) -> CostModel:
         seconds_per_micro_batch=(shape.layers + (vision.layers / 2 if vision else 0)) * rates.seconds_per_layer,
         seconds_per_token=token_seconds(shape, device) + (forwards + 2) * layers_forward + rule,
         seconds_per_token_squared=attention / tp / flops,
-        seconds_per_supervised_token=2 * shape.embedding_weights * (1 + backwards) / tp / flops
-        + unfused * _LOSS_PASSES * shape.vocab,
+        seconds_per_supervised_token=(1 + depths)
+        * (2 * shape.embedding_weights * (1 + backwards) / tp / flops + unfused * _LOSS_PASSES * shape.vocab),
         recompute_seconds_per_token=_layer_seconds(shape, rates, shape.layers * shape.layer_weights, 1)
         + layers_forward,
         seconds_per_patch=_patch_flops(vision) / tp / flops + unfused * _patch_passes(vision) if vision else 0.0,
@@ -162,6 +163,7 @@ def token_seconds(shape: ModelShape, device: str, *, with_output_layer: bool = F
     """A row's matrix products and their traffic between TP ranks, forward and backward."""
     forwards, backwards = _passes(shape)
     weights = shape.layers * shape.layer_weights * (forwards + backwards)
+    weights += shape.prediction_layers * (shape.weights_of(shape.last_kind) + 2 * shape.hidden**2) * (1 + backwards)
     weights += with_output_layer * shape.embedding_weights * (1 + backwards)
     return _layer_seconds(shape, DEVICES[device], weights, forwards + 1)
 

@@ -59,7 +59,9 @@ def nominal_bytes_per_token(shape: ModelShape) -> float:
 
     Stored data rests on this very figure: the samples that a given budget admits, and the digests in sites' messages.
     """
-    layer = 4 * shape.hidden + shape.mean(shape.mixer_channels) + (3 if shape.gated_mlp else 2) * shape.active_ffn_hidden
+    layer = (
+        4 * shape.hidden + shape.mean(shape.mixer_channels) + (3 if shape.gated_mlp else 2) * shape.active_ffn_hidden
+    )
     kept = shape.layers * shape.hidden + layer if shape.recompute else shape.layers * layer
     logits = shape.vocab * (shape.bytes_per_value + FP32_BYTES)  # the loss works on an fp32 copy
     return (kept * shape.bytes_per_value + logits) / shape.tensor_parallel

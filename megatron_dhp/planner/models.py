@@ -7,7 +7,17 @@ from typing import Any
 from megatron_dhp import registry
 from megatron_dhp.errors import DHPError
 from megatron_dhp.hf_checkpoint import Checkpoint, ConfigSection, open_checkpoint
-from megatron_dhp.planner.shapes import DELTA, DENSE, EXPERTS, FULL, WINDOWED, DeltaShape, ModelShape, VisionShape
+from megatron_dhp.planner.shapes import (
+    DELTA,
+    DENSE,
+    EXPERTS,
+    FULL,
+    WINDOWED,
+    DeltaShape,
+    LatentShape,
+    ModelShape,
+    VisionShape,
+)
 from megatron_dhp.registry import Encoder
 
 TOKENS_PER_FRAME = 256  # of a video whose size is not known
@@ -121,6 +131,16 @@ def _mixers(text: ConfigSection, layers: int) -> dict[str, Any]:
     }
 
 
+def _latent(text: ConfigSection, heads: int) -> dict[str, Any]:
+    latent = LatentShape(
+        query_rank=text.count("q_lora_rank", default=0),
+        kv_rank=text.count("kv_lora_rank"),
+        rotary_dim=text.count("qk_rope_head_dim", default=0),
+        value_dim=text.count("v_head_dim"),
+    )
+    return {"latent": latent, "kv_heads": heads, "head_dim": text.count("qk_nope_head_dim") + latent.rotary_dim}
+
+
 def _mlps(text: ConfigSection, layers: int, expert_width: int) -> dict[str, Any]:
     """Those that say which layers of a mixture have experts, and which experts are shared."""
     step, first = text.count("decoder_sparse_step", default=1), text.count("first_k_dense_replace", default=0)
@@ -153,6 +173,7 @@ def _model(name: str, checkpoint: Checkpoint) -> Model:
         "moe_top_k": text.count("num_experts_per_tok") if experts else 0,
     }
     parts = _mixers(text, dimensions["layers"]) | (_mlps(text, dimensions["layers"], expert_width) if experts else {})
+    parts |= _latent(text, heads) if "kv_lora_rank" in text else {}
     try:
         shape = ModelShape(
             hidden=hidden,

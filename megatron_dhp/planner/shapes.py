@@ -54,6 +54,25 @@ class DeltaShape:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LatentShape:
+    """The projections of multi-latent attention. Behind them every head has keys and values of `head_dim`."""
+
+    query_rank: Whole  # 0 if queries are projected at once
+    kv_rank: Count
+    rotary_dim: Whole
+    value_dim: Count
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+    def weights(self, hidden: int, heads: int, head_dim: int) -> int:
+        queries = hidden * self.query_rank + (self.query_rank or hidden) * heads * head_dim
+        down = hidden * (self.kv_rank + self.rotary_dim)
+        up = self.kv_rank * heads * (head_dim - self.rotary_dim + self.value_dim)
+        return queries + down + up + heads * self.value_dim * hidden
+
+
+@dataclass(frozen=True, kw_only=True)
 class VisionShape:
     """The dimensions of a vision encoder, and how it is trained."""
 
@@ -104,8 +123,10 @@ class ModelShape:
     mlps: str = ""  # DENSE, EXPERTS or ABSENT for each layer; left out, all have experts if the model has any
     window: Whole = 0  # the keys that a query of a WINDOWED layer sees
     delta: DeltaShape | None = None
+    latent: LatentShape | None = None
     gated_attention: Switch = False
     shared_ffn_hidden: Whole = 0  # of the experts that every token visits, together
+    prediction_layers: Whole = 0  # of multi-token prediction: like the last layer, and each with an output layer
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -125,6 +146,10 @@ class ModelShape:
         if not self.mixers and not self.mlps:
             return {self.kind_of(0): self.layers}
         return dict(Counter(map(self.kind_of, range(self.layers))))
+
+    @property
+    def last_kind(self) -> LayerKind:
+        return self.kind_of(self.layers - 1)
 
     def layers_with(self, *parts: str) -> int:
         """Those that have one of these mixers or MLPs."""
@@ -161,7 +186,10 @@ class ModelShape:
         return 0 if kind.mixer == ABSENT else heads * self.head_dim
 
     def weights_of(self, kind: LayerKind, experts: int | None = None) -> int:
-        return self.hidden * self.mixer_channels(kind) + self._mlp_weights(self.ffn_of(kind, experts))
+        mixer = self.hidden * self.mixer_channels(kind)
+        if self.latent and kind.mixer in (FULL, WINDOWED):
+            mixer = self.latent.weights(self.hidden, self.heads, self.head_dim)
+        return mixer + self._mlp_weights(self.ffn_of(kind, experts))
 
     @property
     def layer_weights(self) -> float:

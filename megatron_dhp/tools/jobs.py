@@ -60,6 +60,10 @@ class Job:
     problem: Problem
     setup: Setup = dataclasses.field(default_factory=Setup)
     single_pass_cost: CostModel | None = None  # were nothing recomputed; left out, the problem's
+    split_heads: int = 0  # that a group's size must divide, as some of Megatron's layers demand; 0: any size will do
+
+    def allows(self, degree: int) -> bool:
+        return self.split_heads % degree == 0
 
     def priced(self, sizes: SizeTable) -> SizeTable:
         """The sizes by which it is planned and timed."""

@@ -139,17 +139,21 @@ def run_megatron_dynamic(jobs: Sequence[Job], steps: Sequence[SizeTable], must_f
     if (module := megatron_schedulers()) is None:
         return None
 
-    def plan(problem: Problem, budget: int, smallest: int, sizes: SizeTable) -> Plan:
+    def plan(job: Job, budget: int, smallest: int, sizes: SizeTable) -> Plan:
+        problem = job.problem
         scheduler = module.DefaultDynamicCPScheduler(
             budget, problem.ranks, 1, _wave(problem), pad_sequences=True, min_cp_size=smallest
         )
-        return _megatron_plan(problem, scheduler, sizes, 1)
+        planned = _megatron_plan(problem, scheduler, sizes, 1)
+        if not all(job.allows(group.degree) for group in planned.groups()):
+            raise DHPError(f"Megatron's scheduler makes a group whose size does not divide {job.split_heads} heads")
+        return planned
 
     candidates = [
         Candidate(
             job=job,
             setting={"min_degree": smallest, "budget": budget},
-            plan=partial(plan, job.problem, budget, smallest),
+            plan=partial(plan, job, budget, smallest),
             family=job.setup.tensor_parallel,
             place=(*place, number, smallest),
             bound=partial(_least_seconds, job.problem, budget, smallest, 1),
@@ -225,7 +229,7 @@ def _jobs_that_hold(
     """
     ladders: dict[Setup, list[Job]] = {}
     for job in sorted(jobs, key=lambda job: job.setup):
-        if degree is None or _is_static(job.problem, degree):
+        if degree is None or (_is_static(job.problem, degree) and job.allows(degree)):
             ladders.setdefault(job.setup._replace(recomputed_layers=0), []).append(job)
     for setup, ladder in ladders.items():
         most = ladder[-1].setup.recomputed_layers

@@ -21,12 +21,13 @@ class Pack(NamedTuple):
     a2a: int = 1
     recompute: int = 0
     one_exchange: bool = False
+    samples: int = 1
 
 
 def allowed_bytes(shape, parallelism, sizes, pack):
     """The room in which the estimate would give this very load as the budget."""
     problem, activations = build_problem(shape, parallelism, "cpu", ESTIMATED), parallelism.activations(shape)
-    return activations.reserve_bytes + problem.load(sizes, *pack[1:]) * activations.bytes_per_token
+    return activations.reserve_bytes + problem.load(sizes, *pack[1:5]) * activations.bytes_per_token
 
 
 def survey_gpt(cases, tp=1):
@@ -43,7 +44,8 @@ def survey_gpt(cases, tp=1):
         for pack in packs:
             with Tally(math.inf) as tally:
                 _run(model, cut_off_pool(0, pack.degree, torch.device("cpu")), pack)
-            ratios[name, pack] = tally.peak / allowed_bytes(shape, parallelism, [[pack.rows * pack.degree]], pack)
+            sizes = [[pack.rows * pack.degree // pack.samples]] * pack.samples
+            ratios[name, pack] = tally.peak / allowed_bytes(shape, parallelism, sizes, pack)
     return ratios
 
 
@@ -53,7 +55,9 @@ def _gpt(shape: ModelShape, settings):
     from megatron.core.transformer import TransformerConfig
     from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
+    from megatron_dhp.engine.model import model_shape
     from megatron_dhp.mcore.attention import with_dhp_attention
+    from megatron_dhp.mcore.delta_net import delta_net_spec
     from megatron_dhp.mcore.experts import prepare_experts
     from megatron_dhp.mcore.head import use_supervised_head
     from megatron_dhp.mcore.patching import Patches
@@ -76,12 +80,22 @@ def _gpt(shape: ModelShape, settings):
         normalization="RMSNorm",
         use_cpu_initialization=True,
     )
-    layer = with_dhp_attention(get_gpt_layer_local_spec(num_experts=config.num_moe_experts, normalization="RMSNorm"))
-    parts, attention = layer.submodules, layer.submodules.self_attention.submodules
-    parts.input_layernorm = parts.pre_mlp_layernorm = RMSNorm
-    if config.qk_layernorm:
-        attention.q_layernorm = attention.k_layernorm = RMSNorm
-    spec = TransformerBlockSubmodules([layer] * shape.layers, RMSNorm)
+    read = model_shape(config, shape.vocab)
+    assert (read.kinds, read.delta, read.layer_weights) == (shape.kinds, shape.delta, shape.layer_weights)
+
+    def layer_of(kind):
+        experts = config.num_moe_experts if kind.mlp == "E" else None
+        layer = with_dhp_attention(get_gpt_layer_local_spec(num_experts=experts, normalization="RMSNorm"))
+        parts, attention = layer.submodules, layer.submodules.self_attention.submodules
+        parts.input_layernorm = parts.pre_mlp_layernorm = RMSNorm
+        if config.qk_layernorm:
+            attention.q_layernorm = attention.k_layernorm = RMSNorm
+        if kind.mixer == "G":
+            projections = dict(in_proj=attention.linear_qkv, out_proj=attention.linear_proj)
+            parts.self_attention = delta_net_spec(**projections, out_norm=RMSNorm)
+        return layer
+
+    spec = TransformerBlockSubmodules([layer_of(shape.kind_of(layer)) for layer in range(shape.layers)], RMSNorm)
     options = dict(share_embeddings_and_output_weights=True, position_embedding_type="rope")
     model, patches = GPTModel(config, spec, shape.vocab, 4096, **options).to(config.params_dtype), Patches("Megatron")
     rotate_by_row([model], patches)
@@ -93,7 +107,7 @@ def _gpt(shape: ModelShape, settings):
 
 
 def _run(model, pool, pack):
-    mask, shape = np.ones(pack.rows * pack.degree), dict(list(pack._asdict().items())[2:])
+    mask, shape = np.ones(pack.rows * pack.degree // pack.samples), dict(list(pack._asdict().items())[2:])
     batch = small_models.micro_batch(pool, model, mask, tuple(range(pack.degree)), **shape)
     small_models.forward(model, batch).sum().backward()
 

@@ -4,8 +4,10 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
+from torch.nn.functional import silu
 
 from megatron_dhp.planner import ModelShape
+from megatron_dhp.planner.shapes import DeltaShape
 from tests import ranks
 from tests.engine.peaks import Pack, survey_gpt, survey_job
 from tests.finetune.conftest import checkpoint, manifest  # noqa: F401
@@ -32,6 +34,29 @@ CASES = {
 }
 
 
+def with_deltas(shape, mixers, value_heads, dim):
+    delta = DeltaShape(key_heads=2, value_heads=value_heads, key_dim=dim, value_dim=dim)
+    settings = {f"linear_num_{part}_heads": count for part, count in (("key", 2), ("value", value_heads))}
+    settings |= {"linear_key_head_dim": dim, "linear_value_head_dim": dim, "linear_conv_kernel_dim": 4}
+    settings |= {"linear_attention_freq": [int(mixer == "G") for mixer in mixers], "activation_func": silu}
+    return replace(shape, layers=len(mixers), mixers=mixers, delta=delta), settings
+
+
+MANY = [Pack(128, 2, samples=16), Pack(128, 2, 1, 4, samples=16)]
+SHARED = {"moe_ffn_hidden_size": 16, "moe_shared_expert_intermediate_size": 128, "moe_layer_freq": [0, 1, 1]}
+MIXED_CASES = {
+    "delta": (*with_deltas(SHAPE, "GGG*", 4, 16), [Pack(256), Pack(256, 3), Pack(256, 3, 1, 4), *MANY]),
+    "deep-delta": (*with_deltas(HALF, "GGG*" * 3, 4, 32), [Pack(128, 2), Pack(128, 2, 1, 12)]),
+    "large-states": (*with_deltas(HALF, "*GGG", 2, 128), [Pack(256, 2), Pack(256, 2, 1, 1), Pack(256, 2, 1, 4), *MANY]),
+    "gated": (replace(HALF, heads=16, gated_attention=True), {"attention_output_gate": True}, ENDS),
+    "shared-experts": (
+        replace(SHAPE, moe_top_k=4, moe_ffn_hidden=16, shared_ffn_hidden=128, mlps="-EE"),
+        EXPERTS | SHARED,
+        [*ENDS, Pack(256, recompute=1)],
+    ),
+}
+
+
 def check(ratios, least):
     """Counted over allowed bytes. A pack of a few rows leaves most of the reserve unused."""
     assert ratios and not {case: ratio for case, ratio in ratios.items() if ratio > MARGIN}
@@ -40,6 +65,10 @@ def check(ratios, least):
 
 def test_over_lengths_shapes_groups_and_recompute_counts():
     check(ranks.run(survey_gpt, 1, CASES)[0], least=0.35)
+
+
+def test_with_layers_of_several_kinds():
+    check(ranks.run(survey_gpt, 1, MIXED_CASES)[0], least=0.35)
 
 
 def test_under_tensor_parallelism():

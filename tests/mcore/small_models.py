@@ -47,8 +47,8 @@ def build(*, tied=False, kind=None, **settings):
     return model.to(config.params_dtype)
 
 
-def micro_batch(pool, model, mask, ranks=None, **shape):
-    """One sample with this loss mask, on these ranks or on this one."""
+def micro_batch(pool, model, mask, ranks=None, samples=1, **shape):
+    """So many samples with this loss mask, on these ranks or on this one."""
     from megatron_dhp.batch.packing import RankPosition, SampleShare, build_micro_batch, rows_of
     from megatron_dhp.batch.sequences import Sequences
     from megatron_dhp.mcore.device_batch import DeviceBatch
@@ -57,13 +57,13 @@ def micro_batch(pool, model, mask, ranks=None, **shape):
 
     tokens, labels = np.random.default_rng(0).integers(VOCAB, size=(2, len(mask)))
     columns = dict(tokens=tokens, labels=labels, loss_mask=np.float32(mask), position_ids=np.arange(len(mask)))
-    group = Group(ranks or (pool.rank,), (0,), **shape)
+    group = Group(ranks or (pool.rank,), tuple(range(samples)), **shape)
     sizes = ModelShape(layers=1, hidden=8, ffn_hidden=8, heads=2, kv_heads=2, head_dim=4, vocab=8)
     problem = Problem(ranks=pool.size, max_tokens_per_rank=64, kv_heads=2, cost=estimate_cost(sizes, "cpu"))
     share = SampleShare(len(mask), (), rows_of(columns, group, pool.rank))
-    batch = build_micro_batch(group, RankPosition(pool.rank), problem, [share], None)
+    batch = build_micro_batch(group, RankPosition(pool.rank), problem, [share] * samples, None)
     kernel = select_kernel(device=pool.device, dtype=model.config.params_dtype, head_dim=model.config.kv_channels)
-    return DeviceBatch(batch, Sequences(SizeTable.checked([[len(mask)]])), pool, kernel)
+    return DeviceBatch(batch, Sequences(SizeTable.checked([[len(mask)]] * samples)), pool, kernel)
 
 
 def forward(model, batch, **options):

@@ -60,6 +60,17 @@ def random_case(seed, most_ranks=20, most_samples=40):
         recomputed_memory_share=share,
         recomputed_memory_share_with_a2a=draw.choice([None, (1 + share) / 2, 1]),
     )
+    if seed % 3 == 2:  # a model with windows and delta nets
+        mixers, budget = random.Random(f"mixers {seed}"), problem.max_tokens_per_rank
+        cost = dataclasses.replace(
+            cost,
+            window_tokens=mixers.choice([0, budget // 8, 2 * budget]),
+            seconds_per_windowed_square=mixers.choice([0, 1e-8]) * scale**2,
+            halo_bytes_per_token=mixers.choice([0, 4e5]) * scale,
+            state_bytes_per_sample=mixers.choice([0, 5e8]),
+            seconds_per_token_in_group=mixers.choice([0, 1e-5]) * scale,
+            tokens_per_sample_in_group=mixers.choice([0, 1, budget // 10, 2 * budget // 3]),
+        )
     split = [draw.randint(1, 9) for _ in range(problem.pipeline_stages)]
     layers = draw.choice([{}, {"layers": sum(split)}, {"stage_layers": split}, {"stage_layers": split}])
     problem = dataclasses.replace(problem, cost=cost, may_recompute=draw.random() < 0.85, **layers)

@@ -21,6 +21,7 @@ def memory(problem, pack, degree, a2a, recompute, one_exchange):
     if one_exchange:
         tokens += rows * (degree // a2a) * Fraction(cost.exchange_tokens_per_key)
     charge = sum(math.ceil(cost.tokens_per_patch * size.patches) for size in pack)
+    tokens += len(pack) * cost.tokens_per_sample_in_group if degree > 1 else 0
     return tokens + math.ceil(Fraction(charge, degree))
 
 
@@ -83,6 +84,13 @@ def stage_times(problem, pack, ranks, a2a, recompute, one_exchange):
     if a2a > 1:
         seconds += cost.seconds_per_hop + rows * (a2a - 1) / a2a * cost.a2a_bytes_per_token / min(map(speed, sets))
         seconds += rows * cost.a2a_seconds_per_token
+    for size in pack:
+        unseen = max(0, size.tokens - cost.window_tokens)
+        seconds += (size.tokens**2 - unseen**2) * cost.seconds_per_windowed_square / degree
+        seconds += cost.state_bytes_per_sample / speed(ranks) if degree > 1 else 0
+        if sets[1:]:
+            seconds += 2 * min(size.tokens / 2, cost.window_tokens) * cost.halo_bytes_per_token / a2a / speed(ranks)
+    seconds += rows * cost.seconds_per_token_in_group if degree > 1 else 0
     again = sum(rows * cost.recompute_seconds_per_token / problem.layers for _ in range(recompute))
     if not problem.stage_layers:
         stages, seconds = problem.pipeline_stages, seconds + encoder + head

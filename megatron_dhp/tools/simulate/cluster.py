@@ -53,7 +53,9 @@ class Cluster:
         embeddings = (min(ends, 1) if model.tied_embeddings else ends) * shape.embedding_weights
         experts = model.expert_weights * layers / shape.layers
         dense = layers * shape.stored_layer_weights(model.experts) - experts + embeddings
-        taken = state_bytes(dense / tp, width, trainable=shape.trainable, shards=ranks) + adapter_bytes(shape, layers, ranks)
+        taken = state_bytes(dense / tp, width, trainable=shape.trainable, shards=ranks) + adapter_bytes(
+            shape, layers, ranks
+        )
         shards = max(1, ranks / self.expert_parallel)
         taken += state_bytes(experts / tp / self.expert_parallel, width, trainable=shape.trainable, shards=shards)
         if shape.vision and stage == 0:  # every TP rank has a whole copy

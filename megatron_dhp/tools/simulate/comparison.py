@@ -79,6 +79,11 @@ def compare(scenario: Scenario, steps: Sequence[SizeTable], *, with_schedulers: 
         )
         return Comparison(results, None, notes)
 
+    if heads := max(job.split_heads for job in theirs):
+        notes.append(
+            f"Megatron splits the heads of delta nets and of layers with a window, so its CP size must divide {heads} "
+            "(fewer under TP); DHP's groups may have any size"
+        )
     found = {"paper": peers.run_paper(theirs, steps, largest)}
     if with_schedulers and peers.megatron_schedulers() is None:
         notes.append("Megatron's schedulers are left out: megatron-core is missing, or has no dynamic CP")

@@ -93,6 +93,7 @@ def add_scenario_arguments(parser: argparse.ArgumentParser) -> None:
         help="auto: each side recomputes what suits it; off: neither does (default: auto, unless a budget is given)",
     )
     model("--freeze-encoder", action="store_true", help="do not train the vision encoder")
+    model("--lora-rank", type=count, metavar="N", help="both sides train only adapters of this rank, as in training")
     model("--profile", metavar="FILE", help="measured costs, in place of the device table's")
 
     cluster = parser.add_argument_group("cluster").add_argument
@@ -195,8 +196,16 @@ def _model(arguments: argparse.Namespace) -> Model:
     vision = None
     if model.encoder:
         patches = frame_patches(model.encoder, arguments.tokens_per_frame or TOKENS_PER_FRAME)
-        vision = vision_shape(model.encoder, patches, trainable=not arguments.freeze_encoder)
-    return dataclasses.replace(model, shape=dataclasses.replace(model.shape, vision=vision))
+        vision = vision_shape(model.encoder, patches, trainable=not (arguments.freeze_encoder or arguments.lora_rank))
+    shape = dataclasses.replace(model.shape, vision=vision)
+    if rank := arguments.lora_rank:
+        weights = rank * sum(layers * shape.adapted_channels(kind) for kind, layers in shape.kinds.items())
+        if weights > LARGEST_COUNT:
+            raise DHPError(
+                f"--lora-rank {rank} gives {weights:,} weights, over the limit of {LARGEST_COUNT:,}; lower it"
+            )
+        shape = dataclasses.replace(shape, trainable=False, lora_weights=weights)
+    return dataclasses.replace(model, shape=shape)
 
 
 def _with_frames_of(model: Model, inputs: list[Lengths]) -> Model:

@@ -1,12 +1,13 @@
 """The setups from which DHP and Megatron each take their best: TP sizes, recompute and splits of the layers."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from megatron_dhp.errors import DHPError
-from megatron_dhp.planner import DEVICES, CostModel, SizeTable, estimate_cost, match_device
+from megatron_dhp.planner import DEVICES, CostModel, ModelShape, SizeTable, estimate_cost, match_device
 from megatron_dhp.planner.builder import (
     NO_BUDGET,
     BudgetOrigin,
@@ -19,6 +20,7 @@ from megatron_dhp.planner.builder import (
 from megatron_dhp.planner.layer_split import StageMemory, choose_stage_layers, even_stage_layers
 from megatron_dhp.planner.models import Model
 from megatron_dhp.planner.profile import Profile
+from megatron_dhp.planner.shapes import DELTA, WINDOWED
 from megatron_dhp.tools.jobs import Job, Setup, as_megatron_runs, in_same_memory, rescaled, with_all_rows_supervised
 from megatron_dhp.tools.simulate.cluster import Cluster
 
@@ -58,8 +60,25 @@ class Sides(NamedTuple):
 def build_sides(model: Model, cluster: Cluster, choices: Choices, sizes: SizeTable, profile: Profile | None) -> Sides:
     jobs = _Jobs(model, cluster, choices, sizes, profile)
     if profile is None and choices.max_tokens_per_rank is None and cluster.device != "cpu":
-        return jobs.from_memory()
-    return jobs.from_one_budget()
+        sides = jobs.from_memory()
+    else:
+        sides = jobs.from_one_budget()
+    return sides._replace(megatron=[_with_heads_split(job, model.shape) for job in sides.megatron])
+
+
+def _with_heads_split(job: Job, shape: ModelShape) -> Job:
+    """Megatron runs delta nets and windows by an all-to-all of the whole group, which must divide their heads."""
+    if not shape.layers_with(DELTA, WINDOWED):
+        return job
+    shape, cost = job.setup.applied_to(shape), job.problem.cost
+    heads, channels = shape.kv_heads_per_rank if shape.window else 0, 0.0
+    if delta := shape.delta:
+        heads = math.gcd(heads, delta.key_heads // shape.tensor_parallel)
+        channels = shape.layers_with(DELTA) * (delta.projected + delta.values) / shape.tensor_parallel
+    # In its favour, half of them travel forward and backward, as in a pair within a node.
+    seconds = channels * shape.bytes_per_value / cost.bytes_per_second_within_node
+    cost = replace(cost, state_bytes_per_sample=0.0, tokens_per_sample_in_group=0, seconds_per_token_in_group=seconds)
+    return replace(job, problem=replace(job.problem, cost=cost), split_heads=heads)
 
 
 @dataclass(frozen=True)

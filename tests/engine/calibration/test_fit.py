@@ -9,6 +9,7 @@ from megatron_dhp.batch.sample import Frame
 from megatron_dhp.engine.calibration.fit import fit_cost, relative_errors, typical_seconds
 from megatron_dhp.engine.calibration.trials import TrialDesign
 from megatron_dhp.planner import ModelShape, Problem, VisionShape, estimate_cost
+from megatron_dhp.planner.shapes import DeltaShape
 
 VISION = VisionShape(layers=24, hidden=1024, ffn_hidden=4096, patch_width=1536, patches_per_frame=256)
 SHAPE = ModelShape(
@@ -58,6 +59,21 @@ def test_the_fit_predicts_trials_that_it_has_not_seen(placement, pipeline, noise
     if not noise:  # each on its own, since they fall on different stages and plans trade them against each other
         for name in ("seconds_per_patch", "seconds_per_supervised_token", "recompute_seconds_per_token"):
             assert getattr(fitted.cost, name) == pytest.approx(true[name], rel=0.05), name
+
+
+def test_the_fit_learns_windows_and_delta_nets_only_where_a_model_has_them():
+    delta = DeltaShape(key_heads=16, value_heads=32, key_dim=128, value_dim=128)
+    mixed = replace(SHAPE, mixers="GGW*" * 7, window=1024, delta=delta)
+    own = ("seconds_per_windowed_square", "state_bytes_per_sample", "seconds_per_token_in_group")
+    for shape in (SHAPE, mixed):
+        problem = replace(problem_on(PLACEMENTS["four-nodes"]), cost=estimate_cost(shape, "910b"))
+        true = {name: 4 * getattr(problem.cost, name) for name in own}
+        cluster, designer = replace(problem, cost=replace(problem.cost, **true)), TrialDesign(problem, FRAME)
+        trials = designer.for_fit(BUDGET)
+        fitted = fit_cost(problem, trials, [trial.predicted_seconds(cluster) for trial in trials])
+        assert {name: getattr(fitted, name) for name in own} == pytest.approx(true, rel=0.05, abs=0)
+        groups = [(trial.sizes, trial.groups[0]) for trial in trials]
+        assert all(problem.load(sizes, g.degree, g.a2a, 0, g.one_exchange) <= 1.01 * BUDGET for sizes, g in groups)
 
 
 @pytest.mark.parametrize("placement", PLACEMENTS)

@@ -47,6 +47,20 @@ def test_dhp_beats_every_peer(table, capsys, layout):
     assert all(result["dhp_speed_up"] > 1 for result in results.values())
 
 
+def test_megatron_is_held_to_groups_that_divide_the_heads_of_delta_nets(table, capsys):
+    job = [table, *SMALL, "--model", "qwen3.5-9b", "--skip-megatron"]
+    left_out = simulate(capsys, *job)  # the longest sample needs all 12 ranks
+    assert left_out["gain"] is None and any("must divide 16" in note for note in left_out["notes"])
+    assert simulate(capsys, *job, "--max-tokens-per-rank", "32k")["gain"]["peer"]["setting"]["degree"] == 4
+
+
+def test_lora_leaves_room_for_more_tokens(table, capsys):
+    job = [table, "--world-size", 8, "--tp", 2, "--global-batch-size", 8, "--steps", 1, "--skip-megatron"]
+    full, lora = (simulate(capsys, *job, *flags)["problem"] for flags in ([], ["--lora-rank", 16]))
+    assert lora["max_tokens_per_rank"] > 1.3 * full["max_tokens_per_rank"]
+    assert lora["cost"]["seconds_per_token"] < full["cost"]["seconds_per_token"]
+
+
 CLIPS = ["clips.csv", "--world-size", 8, "--global-batch-size", 16, "--steps", 2, "--freeze-encoder"]
 
 
