@@ -101,15 +101,15 @@ def frame_patches(encoder: Encoder, tokens_per_frame: int = TOKENS_PER_FRAME) ->
     return (encoder.tile_tokens or tokens_per_frame * encoder.frames_per_span) * encoder.patches_per_token
 
 
-def _mixers(text: ConfigSection, layers: int) -> dict[str, Any]:
+def _mixers(text: ConfigSection, model_type: str, layers: int) -> dict[str, Any]:
     """The fields of a shape that say what mixes each layer's tokens."""
-    model_type, delta = str(text.get("model_type")), None
-    if "linear_num_value_heads" in text:
-        delta = DeltaShape(
-            key_heads=text.count("linear_num_key_heads"),
-            value_heads=text.count("linear_num_value_heads"),
-            key_dim=text.count("linear_key_head_dim"),
-            value_dim=text.count("linear_value_head_dim"),
+    delta = None
+    if (gated := model_type.startswith(("qwen3_5", "qwen3_next"))) or "linear_num_key_heads" in text:
+        delta = DeltaShape(  # the defaults are transformers'
+            key_heads=text.count("linear_num_key_heads", default=16),
+            value_heads=text.count("linear_num_value_heads", default=32),
+            key_dim=text.count("linear_key_head_dim", default=128),
+            value_dim=text.count("linear_value_head_dim", default=128),
         )
     slides = text.get("use_sliding_window", not model_type.startswith("qwen"))
     window = text.count("sliding_window", default=0) if slides else 0
@@ -122,12 +122,12 @@ def _mixers(text: ConfigSection, layers: int) -> dict[str, Any]:
         interval = text.count("full_attention_interval", "sliding_window_pattern", default=usual)
         other, first = (DELTA, 0) if delta else (WINDOWED, text.count("max_window_layers", default=0))
         mixers = "".join(other if n > first and n % interval else FULL for n in range(1, layers + 1))
-    mixers = mixers if window else mixers.replace(WINDOWED, FULL)
+    mixers = mixers.replace(WINDOWED, WINDOWED if window else FULL).replace(DELTA, DELTA if delta else FULL)
     return {
         "mixers": mixers if mixers.strip(FULL) else "",
         "window": window if WINDOWED in mixers else 0,
         "delta": delta if DELTA in mixers else None,
-        "gated_attention": model_type.startswith(("qwen3_5", "qwen3_next")),
+        "gated_attention": gated,
     }
 
 
@@ -135,10 +135,11 @@ def _latent(text: ConfigSection, heads: int) -> dict[str, Any]:
     latent = LatentShape(
         query_rank=text.count("q_lora_rank", default=0),
         kv_rank=text.count("kv_lora_rank"),
-        rotary_dim=text.count("qk_rope_head_dim", default=0),
-        value_dim=text.count("v_head_dim"),
+        rotary_dim=text.count("qk_rope_head_dim", default=64),
+        value_dim=text.count("v_head_dim", default=128),
     )
-    return {"latent": latent, "kv_heads": heads, "head_dim": text.count("qk_nope_head_dim") + latent.rotary_dim}
+    head_dim = text.count("qk_nope_head_dim", default=128) + latent.rotary_dim
+    return {"latent": latent, "kv_heads": heads, "head_dim": head_dim}
 
 
 def _mlps(text: ConfigSection, layers: int, expert_width: int) -> dict[str, Any]:
@@ -172,7 +173,8 @@ def _model(name: str, checkpoint: Checkpoint) -> Model:
         "vocab": text.count("vocab_size"),
         "moe_top_k": text.count("num_experts_per_tok") if experts else 0,
     }
-    parts = _mixers(text, dimensions["layers"]) | (_mlps(text, dimensions["layers"], expert_width) if experts else {})
+    parts = _mixers(text, str(text.get("model_type", checkpoint.model_type)), dimensions["layers"])
+    parts |= _mlps(text, dimensions["layers"], expert_width) if experts else {}
     parts |= _latent(text, heads) if "kv_lora_rank" in text else {}
     try:
         shape = ModelShape(
