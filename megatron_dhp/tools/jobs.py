@@ -1,7 +1,6 @@
 """One job, set up in several ways: as DHP runs it, and as Megatron does, with full logits and uniform recompute."""
 
 import dataclasses
-import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -14,6 +13,7 @@ from megatron_dhp.planner.activations import Activations
 from megatron_dhp.planner.timing import group_parts, idle_share, work_seconds
 
 _TIMED = ("seconds_per_", "ring_", "a2a_", "halo_", "state_")  # the costs that Megatron's recompute raises
+_MOST_COUNTS = 128
 _ANY_DEVICE = "h100"  # its rates cancel in a ratio of estimates
 
 
@@ -69,11 +69,10 @@ class Job:
         """The sizes by which it is planned and timed."""
         return with_all_rows_supervised(sizes) if self.setup.full_logits else sizes
 
-    def layers_of_chunk(self) -> int:
-        """Megatron's --recompute-num-layers, which counts in each chunk of the model: enough for the largest."""
-        problem = self.problem
-        stage = max(problem.stage_layers, default=problem.layers / problem.pipeline_stages)
-        return math.ceil(self.setup.recomputed_layers * math.ceil(stage / problem.virtual_stages) / problem.layers)
+    def own_recompute(self) -> tuple[str, int]:
+        """Megatron's recompute method and its number of layers, which counts in each chunk of the model."""
+        count = self.setup.recomputed_layers
+        return ("uniform", 1) if count == self.problem.layers else ("block", count // self.problem.chunks)
 
     def work_of(self, sizes: SizeTable, groups: Iterable[Group]) -> list[Work]:
         """What each rank of each group computes. The rest of its time is overhead."""
@@ -97,6 +96,11 @@ class Job:
         seconds = np.dot([group.degree for group in groups], self.work_of(sizes, groups))
         work = Work(*(seconds / whole).tolist())
         return idle, max(0.0, 1 - idle - sum(work)), work.recompute + work.unused_logits
+
+
+def recompute_counts(layers: int, chunks: int) -> list[int]:
+    """The layers that Megatron can recompute: as many of every chunk, or all. A very deep model gets fewer choices."""
+    return [*range(0, layers, chunks * (1 + layers // chunks // _MOST_COUNTS)), layers]
 
 
 def with_all_rows_supervised(sizes: SizeTable) -> SizeTable:

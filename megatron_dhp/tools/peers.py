@@ -232,10 +232,9 @@ def _jobs_that_hold(
         if degree is None or (_is_static(job.problem, degree) and job.allows(degree)):
             ladders.setdefault(job.setup._replace(recomputed_layers=0), []).append(job)
     for setup, ladder in ladders.items():
-        most = ladder[-1].setup.recomputed_layers
-        quarters, rung = {most * quarter // 4 for quarter in (1, 2, 3, 4)}, 0
+        quarters, rung = {ladder[(len(ladder) - 1) * quarter // 4] for quarter in (1, 2, 3, 4)}, 0
         for job in ladder:
-            if (not rung or job.setup.recomputed_layers in quarters) and _holds(job.problem, must_fit, degree):
+            if (not rung or job in quarters) and _holds(job.problem, must_fit, degree):
                 yield job, (setup.recomputes_encoder, rung, setup.even_stages)
                 rung += 1
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from megatron_dhp.planner import ModelShape, Problem, SizeTable, solve, step_seconds
-from megatron_dhp.tools.jobs import Job, Setup, in_same_memory
+from megatron_dhp.tools.jobs import Job, Setup, in_same_memory, recompute_counts
 from megatron_dhp.tools.peers import largest_samples, run_static
 
 ONE_RANK = "one_rank"  # the default solver on the pool's first rank, while the others idle
@@ -64,7 +64,7 @@ def best_megatron(problem: Problem, shape: ModelShape, batches: Sequence[SizeTab
     Its recompute, degree and a2a size are those predicted to be fastest. A job that sets its own recompute keeps it.
     """
     own = Setup.of(shape)
-    counts = [own.recomputed_layers] if shape.recompute else [*range(0, shape.layers, problem.chunks), shape.layers]
+    counts = [own.recomputed_layers] if shape.recompute else recompute_counts(shape.layers, problem.chunks)
     setups = [own._replace(recomputed_layers=count, full_logits=True) for count in counts]
     jobs = list(in_same_memory(problem, shape, setups))
     if (best := run_static(jobs, batches, largest_samples(SizeTable.joined(batches)))) is None:

@@ -68,8 +68,9 @@ def as_stock_megatron(language_models: Sequence["GPTModel"], job: Job) -> Iterat
         for model in language_models:
             stack.enter_context(temporarily(model, _postprocess=MethodType(type(model)._postprocess, model)))
             if job.setup.recomputed_layers and model.config.recompute_granularity != "full":
-                recompute = {"granularity": "full", "method": "block", "num_layers": job.layers_of_chunk()}
-                stack.enter_context(temporarily(model.config, **{f"recompute_{k}": v for k, v in recompute.items()}))
+                method, count = job.own_recompute()
+                settings = {"recompute_granularity": "full", "recompute_method": method, "recompute_num_layers": count}
+                stack.enter_context(temporarily(model.config, **settings))
         yield
 
 

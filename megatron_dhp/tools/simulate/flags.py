@@ -66,8 +66,6 @@ def _model_flags(job: Job) -> list[str]:
         flags += ["--pipeline-model-parallel-size", str(problem.pipeline_stages)]
         flags += ["--pipeline-model-parallel-layout", stage_layout(problem.stage_layers, problem.virtual_stages)]
     if setup.recomputed_layers:
-        method, count = (
-            ("uniform", 1) if setup.recomputed_layers == problem.layers else ("block", job.layers_of_chunk())
-        )
+        method, count = job.own_recompute()
         flags += ["--recompute-granularity", "full", "--recompute-method", method, "--recompute-num-layers", str(count)]
     return flags

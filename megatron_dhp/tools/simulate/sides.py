@@ -21,11 +21,18 @@ from megatron_dhp.planner.layer_split import StageMemory, choose_stage_layers, e
 from megatron_dhp.planner.models import Model
 from megatron_dhp.planner.profile import Profile
 from megatron_dhp.planner.shapes import DELTA, WINDOWED
-from megatron_dhp.tools.jobs import Job, Setup, as_megatron_runs, in_same_memory, rescaled, with_all_rows_supervised
+from megatron_dhp.tools.jobs import (
+    Job,
+    Setup,
+    as_megatron_runs,
+    in_same_memory,
+    recompute_counts,
+    rescaled,
+    with_all_rows_supervised,
+)
 from megatron_dhp.tools.simulate.cluster import Cluster
 
 _SAMPLES_FOR_SPLIT = 20_000
-_MOST_COUNTS = 128  # of recomputed layers that are tried; a deeper model's are spread evenly
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,7 +133,8 @@ class _Jobs:
         layers = self.model.shape.layers
         if self.choices.recompute != "auto":
             return [layers if self.choices.recompute == "full" else 0]
-        return [*range(0, layers, -(-layers // _MOST_COUNTS)), layers] if full_logits else [0, layers]
+        chunks = self.cluster.pipeline_stages * self.cluster.virtual_stages
+        return recompute_counts(layers, chunks) if full_logits else [0, layers]
 
     def _setups(self, tp_sizes: list[int], *, full_logits: bool) -> Iterator[Setup]:
         vision, recompute = self.model.shape.vision, self.choices.recompute

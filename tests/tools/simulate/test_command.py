@@ -134,7 +134,7 @@ def test_megatron_reads_each_sides_flags_as_its_setup(clips, capsys, monkeypatch
             chunks = [len(layout.get_layer_id_list(pp_rank=stage, vp_stage=vp)) for stage in (0, 1) for vp in (0, 1)]
             assert [sum(chunks[:2]), sum(chunks[2:])] == setup["stage_layers"]
         each = 36 if args.recompute_method == "uniform" else args.recompute_num_layers or 0
-        assert setup["recomputed_layers"] <= sum(min(each, n) for n in chunks) < setup["recomputed_layers"] + 8
+        assert setup["recomputed_layers"] == min(36, each * len(chunks))
     assert setup["recomputed_layers"] > 0 and args.max_seqlen_per_dp_cp_rank <= setup["max_tokens_per_rank"]
     ranks = result["problem"]["ranks"] if args.dynamic_context_parallel else args.context_parallel_size
     assert ranks == peer["setting"].get("degree", ranks)
