@@ -195,11 +195,16 @@ def encoder_of(checkpoint: Checkpoint) -> Encoder | None:
     )
 
 
+_HOSTS_OF_WINDOWED = {"gpt_oss": (PRETRAIN_GPT, BRIDGE), "gemma3_text": (BRIDGE,)}
+
+
 def hosts_of(checkpoint: Checkpoint) -> tuple[str, ...]:
     """The hosts under which DHP can train this checkpoint. If there is none, the error says why."""
     try:
         return (PRETRAIN_VLM, *family_of(checkpoint).other_hosts)
     except DHPError:
+        if checkpoint.model_type in _HOSTS_OF_WINDOWED and not checkpoint.text.get("use_bidirectional_attention"):
+            return _HOSTS_OF_WINDOWED[checkpoint.model_type]
         _require_plain_attention(checkpoint.text)
         if checkpoint.text is not checkpoint.config or checkpoint.vision or checkpoint.config.get("is_encoder_decoder"):
             raise
@@ -261,7 +266,7 @@ def _require_gated_layers(text: ConfigSection) -> None:
 
 
 def _require_plain_attention(text: ConfigSection) -> None:
-    """Refuse what DHP's attention cannot stand in for, under any host."""
+    """Refuse layers that a plain decoder would train as full causal attention."""
     kinds = text.get("layer_types")
     obstacles = {
         "kv_lora_rank": "multi-latent attention",
@@ -279,6 +284,6 @@ def _require_plain_attention(text: ConfigSection) -> None:
     for key, obstacle in obstacles.items():
         if text.get(key):
             raise DHPError(
-                f"{text.source} calls for {obstacle} ({text.prefix}{key}), and DHP has only full causal attention: "
-                "use another checkpoint"
+                f"{text.source} calls for {obstacle} ({text.prefix}{key}), which DHP does not build from "
+                "this checkpoint: use another one"
             )

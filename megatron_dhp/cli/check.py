@@ -36,6 +36,7 @@ def main(argv: Sequence[str]) -> int:
     DataSettings.from_arguments(args)
     if args.hf_model and "--hf-model" not in supplied:  # only pretrain_vlm.py has the flag, and it always plans
         Spelling.of_arguments(args).refuse(idle_planner_settings(dhp))
+        Spelling.of_arguments(args).refuse(_changes_to_attention(args))
         dhp = dataclasses.replace(dhp, enabled=True)
     validate(args, dhp, world_size=args.world_size)
     lora = lora_settings(args, has_encoder=has_encoder)
@@ -49,6 +50,14 @@ def main(argv: Sequence[str]) -> int:
     if dhp.enabled and args.attention_dropout is None and not args.hf_model:
         print("note: Megatron's own scripts default to --attention-dropout 0.1, which --dhp refuses; give them 0")
     return 0
+
+
+def _changes_to_attention(args: argparse.Namespace) -> list[Refusal]:
+    return [
+        Refusal(name, value, "but the checkpoint in {hf_model} has plain attention", "drop it, or its recipe")
+        for name in ("window_size", "softmax_type", "attn_logit_softcapping")
+        if (value := getattr(args, name)) not in (None, "vanilla")
+    ]
 
 
 def _find_checkpoint(name: str) -> Checkpoint | None:

@@ -1,5 +1,7 @@
 """Megatron features that DHP cannot honour. Each is refused at start-up, since it would train wrongly or hang."""
 
+import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -30,6 +32,19 @@ _SCALING = "its scaling factors depend on which tokens share a micro-batch, so g
 _LOGITS = "the attention kernels do not report the largest logit"
 _SHARDED_WEIGHTS = "weights in shards above the TP size have not been shown to match under DHP"
 _DROPPING = "which tokens an expert drops would depend on the plan"
+_WINDOW = "give the number of earlier tokens and 0, such as 127,0"
+_SOFTMAXES = ("vanilla", "off-by-one", "learnable")
+
+
+def _looks_back(settings: object) -> bool:
+    size = getattr(settings, "window_size", None)
+    if isinstance(size, int) and hasattr(settings, "interleaved_attn_pattern"):  # Bridge's Gemma 3
+        return size > 0
+    return re.fullmatch(r"[(\[]? *(\d+|-1) *, *0 *[)\]]?", str(size)) is not None  # as typed, or as parsed
+
+
+def _has_positive_cap(settings: object) -> bool:
+    return 0 < getattr(settings, "attn_logit_softcapping", 0) < math.inf
 
 
 def _layer_pattern(settings: object) -> str | None:
@@ -57,9 +72,9 @@ UNSUPPORTED = (
     Unsupported("enable_cuda_graph", _GRAPHS),
     Unsupported("external_cuda_graph", _GRAPHS),
     Unsupported("attention_dropout", "the attention kernels have no dropout", float, remedy="set it to 0"),
-    Unsupported("window_size", "the attention kernels have no sliding window", str),
-    Unsupported("softmax_type", "the attention kernels have only the plain softmax", str, ("vanilla",)),
-    Unsupported("attn_logit_softcapping", "the attention kernels do not cap logits", float),
+    Unsupported("window_size", "a sliding window must end at its own token", str, remedy=_WINDOW, unless=_looks_back),
+    Unsupported("softmax_type", "it is no known softmax", str, _SOFTMAXES, f"use one of {', '.join(_SOFTMAXES)}"),
+    Unsupported("attn_logit_softcapping", "a cap must be a positive number", float, unless=_has_positive_cap),
     Unsupported("qk_clip", _LOGITS),
     Unsupported("log_max_attention_logit", _LOGITS),
     Unsupported("multi_latent_attention", "multi-latent attention has a rotary and a value layout of its own"),

@@ -7,7 +7,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import Attention
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.identity_op import IdentityOp
-from torch import nn
+from torch import Tensor, nn
 
 from megatron_dhp.errors import DHPError
 from megatron_dhp.mcore.attention import DHPAttention, planned_pack
@@ -19,6 +19,7 @@ from megatron_dhp.runtime.kernels import BlockKernel
 from megatron_dhp.runtime.layout import PackLayout
 
 _RING = 3
+_WIDEST_WINDOW = 4096  # the probe's sample ends past windows up to this one
 _TOLERANCE = 0.05  # far above 16-bit rounding, and far below a missing block
 
 
@@ -43,25 +44,27 @@ def attention_modules(decoders: Sequence[nn.Module]) -> list[DHPAttention]:
 
 
 def probe_attention(
-    modules: Sequence[nn.Module], config: TransformerConfig, problem: Problem, pool: RankPool, kernel: BlockKernel
+    modules: Sequence[DHPAttention], config: TransformerConfig, problem: Problem, pool: RankPool, kernel: BlockKernel
 ) -> DHPError | None:
     """What is wrong, if anything. All ranks of the pool call it, and it runs to its end whatever it finds.
 
     With equal scores, and a value on token 0 alone, causal attention gives token t exactly 1 / (t + 1) of it.
+    A sink takes its share, and past a window nothing is left.
     """
     heads = max(1, config.num_attention_heads // config.tensor_model_parallel_size)
+    reach = min(max((module.window or 0 for module in modules), default=0), _WIDEST_WINDOW) // 2
     finding = None
     for group in _probe_groups(problem, pool):
-        layout = PackLayout([4 * group.size()], group.size(), group.rank())
+        layout = PackLayout([(4 + 2 * (reach // group.size())) * group.size()], group.size(), group.rank())
         params = planned_pack(layout, group, kernel)
         position = torch.from_numpy(layout.source()).to(pool.device)
         query = torch.zeros(layout.rows, heads, config.kv_channels, dtype=config.params_dtype, device=pool.device)
         key = query[:, : problem.kv_heads].clone()
         value = key + (position == 0)[:, None, None]
         for module in modules:
-            with torch.no_grad():
-                output = module(query, key, value, None, attn_mask_type=AttnMaskType.causal, packed_seq_params=params)
-            error = (output.float() * (position + 1)[:, None] - 1).abs().max().item()
+            with torch.no_grad():  # and past its hooks, in which DDP would start to gather the weights
+                output = module.forward(query, key, value, None, AttnMaskType.causal, packed_seq_params=params)
+                error = _probe_error(output.unflatten(1, (heads, -1)), position, module.window, module.sinks(query))
             if not error < _TOLERANCE and finding is None:
                 finding = DHPError(
                     f"the start-up probe failed in layer {module.layer_number} on {group}: token 0 does not reach "
@@ -69,6 +72,13 @@ def probe_attention(
                     f"would be wrong. Run `megatron-dhp verify`, and try another --dhp-kernel than {kernel.name}."
                 )
     return finding
+
+
+def _probe_error(output: Tensor, position: Tensor, window: int | None, sinks: Tensor | None) -> float:
+    keys = ((position + 1).clamp(max=window) if window else position + 1)[:, None, None]
+    share = 1 / (keys + (0 if sinks is None else sinks.float().exp()[:, None]))
+    expected = share * (position[:, None, None] < keys)
+    return ((output.float() - expected).abs() / (share + torch.finfo(output.dtype).tiny)).max().item()
 
 
 def probe_delta_nets(layers: Sequence[GatedDeltaNet], problem: Problem, pool: RankPool) -> DHPError | None:

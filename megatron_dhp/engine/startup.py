@@ -18,7 +18,7 @@ from megatron_dhp.engine.savings import prepare_savings
 from megatron_dhp.engine.step import Engine
 from megatron_dhp.engine.step_log import StepLog, check_step_log
 from megatron_dhp.errors import DHPError
-from megatron_dhp.mcore.attention import DHPAttention
+from megatron_dhp.mcore.attention import DHPAttention, softcap_of
 from megatron_dhp.mcore.delta_net import delta_nets_in
 from megatron_dhp.mcore.experts import prepare_experts
 from megatron_dhp.mcore.hybrid import prepare_hybrids
@@ -106,6 +106,8 @@ def _prepare_model(
         dtype=model.config.params_dtype,
         head_dim=model.config.kv_channels,
         deterministic=model.config.deterministic_mode,
+        windows=bool(model.config.window_size),
+        softcap=softcap_of(model.config),
     )
     language_models = list(map(language_model_of, model.chunks))
     prepare_hybrids(language_models, patches)

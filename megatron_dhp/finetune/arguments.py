@@ -45,6 +45,7 @@ _FIXED_BY_THE_CHECKPOINT = (
     *("moe_apply_probs_on_input", "moe_latent_size", "moe_num_hash_layers", "moe_shortcut_connection"),
     *("moe_single_grouped_weight", "moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size"),
     *("linear_attention_freq", "experimental_attention_variant"),
+    *("window_size", "softmax_type", "attn_logit_softcapping"),
 )
 
 

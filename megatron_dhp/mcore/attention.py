@@ -6,16 +6,23 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from megatron.core import parallel_state
+from megatron.core.dist_checkpointing.mapping import ShardedStateDict
 from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
 from megatron.core.transformer import ModuleSpec, TransformerConfig
 from megatron.core.transformer.enums import AttnMaskType
+from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
 from megatron_dhp.errors import DHPError
 from megatron_dhp.mcore.balance import BalanceLoss
+from megatron_dhp.mcore.windows import layer_window
 from megatron_dhp.runtime.attention import AttentionPack, KeptAttention, packed_attention
 from megatron_dhp.runtime.delta.exchange import Arrivals
 from megatron_dhp.runtime.device import upload
@@ -23,7 +30,7 @@ from megatron_dhp.runtime.groups import GroupView
 from megatron_dhp.runtime.kernels import BlockKernel
 from megatron_dhp.runtime.layout import PackLayout
 
-_STOCK_CORES = ("DotProductAttention", "TEDotProductAttention")
+_STOCK_CORES = ("DotProductAttention", "TEDotProductAttention", "Gemma3TEDotProductAttention")
 _exempt = ContextVar("exempt", default=False)
 
 
@@ -73,8 +80,15 @@ def planned_pack(layout: PackLayout, group: GroupView, kernel: BlockKernel, one_
     )
 
 
+def softcap_of(config: TransformerConfig) -> float | None:
+    return getattr(config, "attn_logit_softcapping", None)  # megatron-core 0.17 has none
+
+
 class DHPAttention(nn.Module):
-    """Causal attention within each sample of a pack, over the group that the pack names."""
+    """Causal attention within each sample of a pack, over the group that the pack names.
+
+    It has the layer's window, sinks and soft cap. Learnable sinks are named, shared out and stored as Megatron's are.
+    """
 
     def __init__(
         self,
@@ -82,11 +96,46 @@ class DHPAttention(nn.Module):
         layer_number: int,
         *args: object,
         softmax_scale: float | None = None,
+        pg_collection: ProcessGroupCollection | None = None,
         **kwargs: object,
     ) -> None:
         super().__init__()
         self.layer_number = layer_number
         self.softmax_scale = softmax_scale
+        self.window, self.softcap = layer_window(config, layer_number), softcap_of(config)
+        self.softmax_offset: Tensor | None = None
+        self._off_by_one = config.softmax_type == "off-by-one"
+        if config.softmax_type == "learnable":
+            self._tp_group = pg_collection.tp if pg_collection else parallel_state.get_tensor_model_parallel_group()
+            self._stores_extra_state = config.transformer_impl == "transformer_engine"
+            heads = config.num_attention_heads // self._tp_group.size()
+            sinks = torch.zeros(heads, device=torch.cuda.current_device(), dtype=config.params_dtype)
+            if config.perform_initialization:
+                config.init_method(sinks)
+            self.softmax_offset = nn.Parameter(sinks)
+            set_tensor_model_parallel_attributes(self.softmax_offset, True, 0, 1)
+
+    def sinks(self, query: Tensor) -> Tensor | None:
+        """A score for each head of this query."""
+        return query.new_zeros(query.shape[-2]) if self._off_by_one else self.softmax_offset
+
+    def sharded_state_dict(
+        self,
+        prefix: str = "",
+        sharded_offsets: tuple[tuple[int, int, int], ...] = (),
+        metadata: dict[str, Any] | None = None,
+    ) -> ShardedStateDict:
+        if self.softmax_offset is None:
+            return {}
+        state = self.state_dict(keep_vars=True)
+        if self._stores_extra_state:  # Transformer Engine's attention asks a checkpoint for it; it is empty without FP8
+            state["_extra_state"] = torch.empty(0, dtype=torch.uint8)
+        groups = {"tp_group": self._tp_group, "dp_cp_group": (metadata or {}).get("dp_cp_group")}
+        return make_sharded_tensors_for_checkpoint(state, prefix, {"softmax_offset": 0}, sharded_offsets, **groups)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        state_dict.pop(f"{prefix}_extra_state", None)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def forward(
         self,
@@ -110,8 +159,23 @@ class DHPAttention(nn.Module):
             raise DHPError(f"layer {self.layer_number} has an attention bias, which DHP's kernels lack; remove it.")
         if attn_mask_type is not None and "causal" not in attn_mask_type.name:
             raise DHPError(f"layer {self.layer_number} asks for the mask {attn_mask_type.name}; DHP is causal only.")
+        if params.kernel.workload.softcap != self.softcap:
+            raise DHPError(
+                f"layer {self.layer_number} has the soft cap {self.softcap}, and the model's kernel has "
+                f"{params.kernel.workload.softcap}; give all layers the same attn_logit_softcapping."
+            )
         q, k, v = (tensor.flatten(0, -3) for tensor in (query, key, value))
-        out = packed_attention(q, k, v, params.pack, scale=self.softmax_scale, kernel=params.kernel, kept=params.kept)
+        out = packed_attention(
+            q,
+            k,
+            v,
+            params.pack,
+            scale=self.softmax_scale,
+            kernel=params.kernel,
+            kept=params.kept,
+            window=self.window,
+            sinks=self.sinks(q),
+        )
         return out.reshape(*query.shape[:-2], -1)
 
 

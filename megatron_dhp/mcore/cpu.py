@@ -189,6 +189,10 @@ def _gather_unevenly(
     return None
 
 
+def _reduce_unless_alone(reduce: Callable[..., Any], tensor: Any, group: Any = None, **options: object) -> Any:
+    return tensor if group is not None and group.size() == 1 else reduce(tensor, group, **options)
+
+
 def _compile_data_helpers(original: Callable[..., Any], *args: object, **kwargs: object) -> None:
     """Builds the index helpers of a checkout's GPT datasets. A wheel has them."""
     datasets = "megatron.core.datasets"
@@ -221,6 +225,11 @@ _HOOKS = (
         "megatron.core.transformer.dot_product_attention:DotProductAttention.forward",
         _attend_by_sample,
         "it refuses packed samples",
+    ),
+    Hook(
+        "megatron.core.tensor_parallel.layers:reduce_from_tensor_model_parallel_region",
+        _reduce_unless_alone,
+        "on one rank it returns a view, to which ungrouped experts cannot add their bias",
     ),
     Hook("torch.distributed:all_gather", _gather_unevenly, "gloo wants equal sizes, and TP over experts has others"),
     Hook("megatron.training.training:set_jit_fusion_options", do_nothing, _NEEDS_DEVICE),

@@ -44,7 +44,8 @@ def _select_angles(decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, 
         )
     angles: Tensor | tuple[Tensor, ...] | None = pack.angles
     if angles is None and table is not None:
-        angles = tuple(each[pack.positions] for each in table) if isinstance(table, tuple) else table[pack.positions]
+        rows = (..., pack.positions, *[slice(None)] * 3)  # of [length, 1, 1, dim], which Gemma 3 stacks two of
+        angles = tuple(each[rows] for each in table) if isinstance(table, tuple) else table[rows]
     bounds = pack.cu_seqlens_q_padded.as_subclass(_BoundsWithRowAngles)
     marked = replace(pack, cu_seqlens_q_padded=bounds, cu_seqlens_kv_padded=bounds)  # type: ignore[call-arg]
     return args, {**kwargs, "rotary_pos_emb": angles, "packed_seq_params": marked}

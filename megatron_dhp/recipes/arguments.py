@@ -151,4 +151,6 @@ def _as_parsed(setting: Setting, action: argparse.Action) -> object:
 
     if action.nargs in ("+", "*"):
         return [parse(value) for value in _listed(setting.value)]
+    if action.dest.endswith("_freq") and isinstance(setting.value, list):  # a pattern of layers
+        return parse(str(setting.value).replace(" ", ""))
     return parse(",".join(map(str, setting.value)) if isinstance(setting.value, list) else setting.value)

@@ -136,7 +136,7 @@ def known_keys() -> dict[str, Key]:
     for section, by_type in _KEYS_BY_TYPE.items():
         kinds |= {f"{section}.{name}": kind for kind, names in by_type.items() for name in names.split()}
     kinds |= {f"vlm.{name}": kind for name, kind in field_kinds(DataSettings).items()}
-    kinds["model.linear_attention_freq"] = Whole | list[Whole]
+    kinds["model.linear_attention_freq"] = kinds["model.window_attn_skip_freq"] = Whole | list[Whole]
     kinds |= {f"vlm.{LoRASettings.argument(name)}": kind for name, kind in field_kinds(LoRASettings).items()}
     kinds["mixed_precision"] = Literal[tuple(PRECISIONS)]
     arguments = _ARGUMENT_OF | _OPPOSITE_OF

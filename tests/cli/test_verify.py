@@ -55,6 +55,7 @@ def test_a_sound_cluster_passes(tmp_path):
     ]
     assert cases(report, "link", "measured") == ["within a node", "between nodes", "a ring of all ranks"]
     assert len(cases(report, "speed", "measured")) == 5 and cases(report, "control", "ok")
+    assert len(cases(report, "window", "ok")) == len(cases(report, "soft cap", "ok")) == 6
     sizes = [f"group of {size}" for size in (1, 2, 3, 4)]
     assert cases(report, "delta net", "ok") == ["kernel", "communication turned off", *sizes]
     assert report["settings"]["NCCL_DEBUG"] == "WARN" and "private" not in json.dumps(report)
@@ -68,7 +69,7 @@ def test_both_schedules_are_timed_within_a_node(tmp_path):
 
 def test_attention_without_communication_is_caught(tmp_path):
     statuses, output, report = verify(tmp_path, 2, "--no-communication", "--skip-speed")
-    assert statuses == [1, 1] and "FAILED: 7 of 9 checks" in output and report["passed"] is False
+    assert statuses == [1, 1] and "FAILED: 9 of 15 checks" in output and report["passed"] is False
     assert cases(report, "attention", "FAILED") == ["group of 2, a2a 1 x ring 2", "group of 2, a2a 2 x ring 1"]
 
 

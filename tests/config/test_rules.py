@@ -40,7 +40,11 @@ REFUSED_WITH_DHP = [
     ("--cuda-graph-impl local", "CUDA graphs"),
     ("--attention-dropout 0.1", "set it to 0"),
     ("--tensor-parallel-num-weight-shards 2", "above the TP size"),
-    ("--window-size 128,0", "sliding window"),
+    ("--window-size 128,1", "must end at its own token"),
+    ("--window-size 128", "such as 127,0"),
+    ("--softmax-type sparse", "off-by-one, learnable"),
+    ("--attn-logit-softcapping -1", "positive number"),
+    ("--hf-model Qwen/Qwen3-VL-8B-Instruct --window-size 127,0", "has plain attention"),
     ("--hybrid-layer-pattern M*M-", "mix tokens outside attention"),
     ("--hybrid-override-pattern G-K-", "use only G"),
     ("--hybrid-layer-pattern G-*-/*-", "no layers after a /"),
@@ -62,6 +66,7 @@ REFUSED_WITH_DHP = [
 ]
 ACCEPTED = [
     "",
+    "--window-size 127,0 --window-attn-skip-freq 2 --softmax-type learnable --attn-logit-softcapping 50",
     f"{CP4} {HIERARCHY} 2 2 {GQA} 2 --seq-length 1024 --world-size 8 --lr 1e-4 --bf16 --data-path 0.5 a 0.5 b",
     f"--context-parallel-size 6 --cp-comm-type p2p a2a+p2p --hierarchical-context-parallel-sizes 2 3 {GQA} 4",
     "--context-parallel-size=3 --cuda-graph-impl none --attention-dropout 0",

@@ -108,7 +108,9 @@ def test_padding_contributes_nothing_whatever_it_holds(monkeypatch, adapter, a2a
 def test_only_local_rows_are_kept_for_backward(one_exchange):
     qkv, pack, kernel = lone_member([512], ring=4, one_exchange=one_exchange)
     out = packed_attention(*qkv, pack, kernel=kernel)
-    storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in out.grad_fn.saved_tensors}
+    storages = {
+        t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in out.grad_fn.saved_tensors if t is not None
+    }
     assert sum(storages.values()) == sum(tensor.nbytes for tensor in (*qkv, out)) + 128 * 8 * 4
     assert copy.deepcopy(pack) is pack
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from megatron.bridge.models.gemma.gemma3_provider import Gemma3SelfAttention
 from megatron.bridge.models.qwen_vl.modeling_qwen35.hybrid_model import Qwen35VLHybridModel
 from megatron.bridge.models.qwen_vl.modelling_qwen3_vl.attention import Qwen3VLSelfAttention
 from megatron.bridge.models.qwen_vl.modelling_qwen3_vl.model import Qwen3VLModel
@@ -72,7 +73,9 @@ def check_model(chunk: ModelChunk) -> None:
         if type(attention) in (GatedDeltaNet, IdentityOp):  # the latter in a hybrid's MLP layers
             continue
         core = getattr(attention, "core_attention", attention)
-        if type(attention) not in (SelfAttention, Qwen3VLSelfAttention) or not isinstance(core, DHPAttention):
+        if type(attention) not in (SelfAttention, Gemma3SelfAttention, Qwen3VLSelfAttention) or not isinstance(
+            core, DHPAttention
+        ):
             raise DHPError(
                 f"layer {layer.layer_number} has {type(attention).__name__} over {type(core).__name__}, and DHP "
                 "stands in only for Megatron's stock causal attention and gated delta net: set dhp.enabled=false."

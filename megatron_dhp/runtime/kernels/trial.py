@@ -3,9 +3,9 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -84,11 +84,12 @@ def _ring_faults(kernel: BlockKernel) -> list[str]:
     within, across = Block(parts, parts, causal=True, device=device), Block(_LATE, _EARLY, causal=False, device=device)
     early = upload(ranges(starts_of(lengths), _EARLY), device)
     late = upload(ranges(starts_of(lengths) + _EARLY, _LATE), device)
-    on_dirty_memory: Callable[..., Any] = functools.partial(_on_dirty_memory, reference)
+    on_dirty_memory: Callable[..., Sequence[torch.Tensor]] = functools.partial(_on_dirty_memory, reference)
     with torch.no_grad():
         out, lse = map(widened, on_dirty_memory(kernel.forward, q, k, v, within))
         crossing = q[late], k[early], v[early]
-        merge_(out, lse, *on_dirty_memory(kernel.forward, *crossing, across), late)
+        part, part_lse = on_dirty_memory(kernel.forward, *crossing, across)
+        merge_(out, lse, part, part_lse, late)
         out = out.to(q.dtype)
         gradients = [widened(part) for part in on_dirty_memory(kernel.backward, dout, q, k, v, out, lse, within)]
         shares = on_dirty_memory(kernel.backward, dout[late], *crossing, out[late], lse.index_select(1, late), across)

@@ -41,7 +41,7 @@ def _listed(ranks: Sequence[int], most: int = 8) -> str:
     return ", ".join(map(str, ranks[:most])) + (f" and {len(ranks) - most} more" if len(ranks) > most else "")
 
 
-def _judged(check: str, case: str, reference: Reference, errors: Sequence[float]) -> Finding:
+def judged(check: str, case: str, reference: Reference, errors: Sequence[float]) -> Finding:
     """One finding from every rank's errors."""
     by_rank = from_all_ranks(list(errors))
     worst = np.max(by_rank, axis=0).tolist()
@@ -76,7 +76,7 @@ class Checks:
         cases = [((1, 1), False), ((1, 3), False), ((1, 4), True)]
         for shape, one_exchange in cases + ([((2, 3), False)] if self.heads.kv_heads % 2 == 0 else []):
             errors = on_threads(partial(self._errors, shape, one_exchange), math.prod(shape), self.pool.device)
-            yield _judged("one device", _named(shape, one_exchange), self.reference, np.max(errors, axis=0).tolist())
+            yield judged("one device", _named(shape, one_exchange), self.reference, np.max(errors, axis=0).tolist())
 
     def groups(self, most_shapes: int, *, communicate: bool = True) -> Iterator[Finding]:
         """Checks attention and collectives on real groups, over the real links."""
@@ -87,7 +87,7 @@ class Checks:
         for shape in parity.shapes_to_check(pool.size, self.heads.kv_heads, most_shapes):
             for one_exchange in self._schedules(shape):
                 errors = self._errors(shape, one_exchange, pool)
-                yield _judged("attention", _named(shape, one_exchange), self.reference, errors)
+                yield judged("attention", _named(shape, one_exchange), self.reference, errors)
         whole = self.pool.view(range(pool.size))
         faults = sorted({fault for found in from_all_ranks(parity.collective_faults(whole)) for fault in found})
         detail = ", ".join(faults) or "all_reduce, broadcast, all_to_all_single"

@@ -20,6 +20,7 @@ from megatron_dhp.tools.verify.checks import Checks, from_all_ranks
 from megatron_dhp.tools.verify.delta_net import delta_net_findings
 from megatron_dhp.tools.verify.report import REPORT_FILE, Finding, Report, environment
 from megatron_dhp.tools.verify.speed import Heads
+from megatron_dhp.tools.verify.variants import variant_findings
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 DEFAULTS_ON_CPU = {"dtype": "fp32", "head_dim": 16, "linear_head_dim": 8, "tokens": 2048, "message_mb": 4}
@@ -152,6 +153,9 @@ def _findings(options: Options, device: torch.device, report: Report) -> Iterato
     yield from checks.one_device()
     yield from checks.control()
     yield from checks.groups(options.max_shapes, communicate=not options.no_communication)
+    yield from variant_findings(
+        pool, heads, options.kernel, options.max_shapes, communicate=not options.no_communication
+    )
     if options.linear_key_heads:
         size = options.linear_head_dim
         linear = DeltaHeads(

@@ -29,7 +29,7 @@ from transformers.models.qwen3_vl.configuration_qwen3_vl import Qwen3VLVisionCon
 from megatron_dhp.bridge import enable
 from megatron_dhp.hosts.bridge import cpu
 from tests.delta_nets import stand_in_for_fla
-from tests.hosts.bridge.stand_ins import use_local_layers
+from tests.hosts.bridge.stand_ins import local_gemma_layer, use_local_layers
 from tests.recomputing import vary_recompute
 
 VOCABULARY, LONGEST, BATCH, STEPS = 128, 96, 6, 4
@@ -144,6 +144,27 @@ def qwen3_5(kind):
     return model
 
 
+def windowed(family):
+    """As Bridge converts their configs, but in fp32 and without Transformer Engine."""
+    sizes = dict(
+        num_hidden_layers=2, hidden_size=32, intermediate_size=16, num_attention_heads=4, num_key_value_heads=2,
+        head_dim=16, vocab_size=VOCABULARY, sliding_window=7, initializer_range=0.2, dtype="float32",
+    )  # fmt: skip
+    if family == "gpt_oss":
+        source = transformers.GptOssConfig(
+            **sizes, num_local_experts=4, num_experts_per_tok=2, architectures=["GptOssForCausalLM"]
+        )
+        model = AutoBridge.from_hf_config(source).get_model_config()
+    else:
+        source = transformers.Gemma3TextConfig(**sizes, query_pre_attn_scalar=9, architectures=["Gemma3ForCausalLM"])
+        model = AutoBridge.from_hf_config(source).to_megatron_provider(load_weights=False)
+        model.interleaved_attn_pattern, model.transformer_layer_spec = (1, 1), local_gemma_layer
+    model.bf16 = model.layernorm_zero_centered_gamma = model.cross_entropy_loss_fusion = False
+    model.params_dtype = model.pipeline_dtype = model.autocast_dtype = torch.float32
+    model.seq_length, model.calculate_per_token_loss = LONGEST, True
+    return model
+
+
 def tiny_config(family):
     language = dict(
         num_layers=4, hidden_size=32, ffn_hidden_size=48, num_attention_heads=4,
@@ -155,6 +176,8 @@ def tiny_config(family):
     )  # fmt: skip
     if family.endswith("3.5"):
         model = qwen3_5(family.removesuffix("3.5"))
+    elif family in ("gpt_oss", "gemma3_text"):
+        model = windowed(family)
     elif family == "qwen":
         tower = Qwen3VLVisionConfig(
             depth=2, deepstack_visual_indexes=[0, 1], hidden_size=16, intermediate_size=32, num_heads=2, patch_size=2,

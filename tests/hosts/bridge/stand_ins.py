@@ -1,4 +1,4 @@
-"""Lets Bridge be imported and its Qwen3-VL and Qwen3.5 be built with no GPU and no Transformer Engine."""
+"""Lets Bridge be imported and its own models be built with no GPU and no Transformer Engine."""
 
 import builtins
 import importlib
@@ -63,6 +63,21 @@ class FrameAttention(torch.nn.Module):
         attend = torch.nn.functional.scaled_dot_product_attention
         parts = [attend(*(t[begin:end].transpose(0, 1) for t in (query, key, value))) for begin, end in spans]
         return torch.cat(parts, dim=1).transpose(0, 1).flatten(1)
+
+
+def local_gemma_layer(config):
+    """Gemma 3's own attention classes, over Megatron's plain attention and between plain projections."""
+    from megatron.bridge.models.gemma import gemma3_provider as gemma
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+    from megatron.core.transformer.dot_product_attention import DotProductAttention
+
+    gemma.Gemma3TEDotProductAttention.__bases__ = (DotProductAttention,)
+    own = gemma.gemma3_layer_spec(config).submodules.self_attention
+    spec = get_gpt_layer_local_spec(qk_layernorm=True, normalization="RMSNorm")
+    attention = spec.submodules.self_attention
+    attention.module, attention.params = own.module, own.params
+    attention.submodules.core_attention = own.submodules.core_attention
+    return spec
 
 
 def use_local_layers():

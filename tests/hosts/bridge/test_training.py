@@ -136,6 +136,18 @@ def test_qwen3_5_with_experts_in_a_pipeline(train, reference):
     assert len(run["shapes"]) > 1
 
 
+def test_gpt_oss_with_recompute_and_overlap(train, reference):
+    run = train(3, "gpt_oss", "gpt", OVERLAP | AUTO | {"ddp.bucket_size": 100, "dhp.max_tokens_per_rank": 26})
+    assert_same(run, reference("gpt_oss"))
+    assert (1, 3) in run["shapes"] and run["second passes"]
+
+
+def test_gemma_3(train, reference):
+    run = train(2, "gemma3_text", "gpt", AUTO | {"dhp.max_tokens_per_rank": 40})
+    assert_same(run, reference("gemma3_text"))
+    assert len(run["shapes"]) > 1 and run["second passes"]
+
+
 def test_lora_on_a_builders_model(train, reference):
     model = {"builder": True, "lora": True}
     run = train(2, "gpt", "gpt", model | AUTO | {"dhp.max_tokens_per_rank": 40})
