@@ -22,6 +22,7 @@ _BUILT_IN = (
     "megatron_dhp.families.qwen3_vl.spec:MOE_FAMILY",
     "megatron_dhp.families.qwen3_5.spec:FAMILY",
     "megatron_dhp.families.qwen3_5.spec:TEXT_FAMILY",
+    "megatron_dhp.families.qwen2_5_vl.spec:FAMILY",
     "megatron_dhp.families.internvl.spec:FAMILY",
     "megatron_dhp.families.smolvlm.spec:FAMILY",
     "megatron_dhp.families.text.spec:FAMILY",
@@ -49,6 +50,9 @@ class Encoder:
     frames_per_span: int = 1  # video frames that are encoded together, into the tokens of one
     tile: int = 0  # pixels along a tile's side, where the encoder takes tiles of one size only
     deepstack_levels: int = 0  # further feature sets, added after the first decoder layers
+    gated_mlp: bool = False
+    windowed_layers: int = 0  # those that attend within windows of a frame
+    window: int = 0  # patches along a window's side
 
     @property
     def patch_width(self) -> int:
@@ -83,6 +87,7 @@ class Family:
     model_types: tuple[str, ...]  # the values of `model_type` in its config.json
     decoders: tuple[str, ...]  # those of its language model, whose layers must compute what Llama's or Qwen's do
     gated: bool = False  # those are Qwen3.5's: gated delta nets and attention, zero-centred norms, partial rotary
+    rotary_types: tuple[str, ...] = _ROTARY_TYPES  # the values of `rope_type` that it takes
     processor: str  # a subclass of data.processors.Processor
     tower: str | None = None  # a subclass of models.tower.VisionTower
     encoder: Callable[[Checkpoint], Encoder] | None = None  # reads the tower's dimensions, and may refuse them
@@ -150,7 +155,7 @@ def family_of(checkpoint: Checkpoint) -> Family:
     text.require("attention_dropout", 0)
     rotary = text.section("rope_scaling") or text.section("rope_parameters")
     for key in ("rope_type", "type"):
-        rotary.require(key, *_ROTARY_TYPES)
+        rotary.require(key, *family.rotary_types)
     for section in (text, rotary):
         if not family.gated:
             section.require("partial_rotary_factor", 1)

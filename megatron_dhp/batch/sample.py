@@ -14,6 +14,7 @@ class Frame:
     patches: int  # rows of encoder input
     shape: tuple[int, int, int]  # pictures, height and width of its pixels, after resizing
     video: bool = False  # a checkpoint may normalise videos and images differently
+    time: int = 0  # its rotary position in time, from its video's first frame, where positions follow seconds
 
 
 @dataclass(frozen=True)

@@ -24,15 +24,13 @@ class DataSettings(FlagSettings):
     video_max_frames: Annotated[Count | None, Help("most frames sampled from a video, spread over all of it", "N")] = (
         None
     )
-    video_min_pixels: Annotated[
-        _Pixels | None, Help("Qwen3-VL: fewest pixels in all frames of a video together", "N")
-    ] = None
-    video_max_pixels: Annotated[
-        _Pixels | None, Help("Qwen3-VL: most pixels in all frames of a video together", "N")
-    ] = None
-    video_max_frame_pixels: Annotated[_Pixels | None, Help("Qwen3-VL: most pixels in one frame of a video", "N")] = None
-    image_min_pixels: Annotated[_Pixels | None, Help("Qwen3-VL: fewest pixels in a resized image", "N")] = None
-    image_max_pixels: Annotated[_Pixels | None, Help("Qwen3-VL: most pixels in a resized image", "N")] = None
+    video_min_pixels: Annotated[_Pixels | None, Help("Qwen: fewest pixels in all frames of a video together", "N")] = (
+        None
+    )
+    video_max_pixels: Annotated[_Pixels | None, Help("Qwen: most pixels in all frames of a video together", "N")] = None
+    video_max_frame_pixels: Annotated[_Pixels | None, Help("Qwen: most pixels in one frame of a video", "N")] = None
+    image_min_pixels: Annotated[_Pixels | None, Help("Qwen: fewest pixels in a resized image", "N")] = None
+    image_max_pixels: Annotated[_Pixels | None, Help("Qwen: most pixels in a resized image", "N")] = None
     image_min_tiles: Annotated[Count | None, Help("InternVL: fewest tiles that an image is cut into", "N")] = None
     image_max_tiles: Annotated[Count | None, Help("InternVL, SmolVLM: most tiles that an image is cut into", "N")] = (
         None

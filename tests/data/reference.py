@@ -7,6 +7,10 @@ from transformers import AutoConfig, AutoModel, AutoProcessor
 from transformers.video_utils import load_video
 
 
+def parts_of(messages):
+    return [part for turn in messages if isinstance(turn["content"], list) for part in turn["content"]]
+
+
 class Reference:
     def __init__(self, checkpoint):
         self.processor = AutoProcessor.from_pretrained(checkpoint)
@@ -14,22 +18,27 @@ class Reference:
         with torch.device("meta"):
             self.model = AutoModel.from_config(self.config)
 
-    def __call__(self, messages, root, **options):
-        """Token ids, positions and pixel rows, the last in the order of the conversation."""
-        parts = [part for turn in messages if isinstance(turn["content"], list) for part in turn["content"]]
+    def inputs(self, messages, root, **options):
+        parts = parts_of(messages)
         images = [ImageOps.exif_transpose(Image.open(root / part["image"])) for part in parts if "image" in part]
         videos = [load_video(str(root / part["video"]), backend="pyav") for part in parts if "video" in part]
         if videos:
             options.update(videos=[frames for frames, _ in videos], video_metadata=[facts for _, facts in videos])
         text = self.processor.apply_chat_template(messages, tokenize=False)
         # Some releases of transformers leave these two markers around a video, whose frames have their own.
-        text = text.replace("<|vision_start|><|video_pad|><|vision_end|>", "<|video_pad|>")
-        inputs = self.processor(text=[text], images=images or None, return_tensors="pt", **options)
+        if self.config.model_type != "qwen2_5_vl":
+            text = text.replace("<|vision_start|><|video_pad|><|vision_end|>", "<|video_pad|>")
+        return self.processor(text=[text], images=images or None, return_tensors="pt", **options)
+
+    def __call__(self, messages, root, **options):
+        """Token ids, positions and pixel rows, the last in the order of the conversation."""
+        parts, inputs = parts_of(messages), self.inputs(messages, root, **options)
         ids = inputs["input_ids"]
         if self.config.model_type == "internvl":
             return ids[0], torch.arange(ids.shape[1])[None], inputs.get("pixel_values")
         grids = {kind: inputs.get(f"{kind}_grid_thw") for kind in ("image", "video")}
-        positions, _ = self.model.get_rope_index(ids, inputs["mm_token_type_ids"], grids["image"], grids["video"])
+        rates = {key: inputs[key] for key in ("second_per_grid_ts",) if key in inputs}
+        positions, _ = self.model.get_rope_index(ids, inputs["mm_token_type_ids"], *grids.values(), **rates)
         rows = {
             kind: iter(inputs[key].split(grids[kind].prod(1).tolist()))
             for kind, key in (("image", "pixel_values"), ("video", "pixel_values_videos"))

@@ -31,9 +31,11 @@ def model_inputs(corpus, index, config):
     ]
     if config.model_type in ("idefics3", "smolvlm"):
         return inputs | ({"pixel_values": torch.cat(pixels)[None]} if pixels else {})
-    if not config.model_type.startswith(("qwen3_vl", "qwen3_5")) or not hasattr(config, "vision_config"):
+    if not config.model_type.startswith("qwen") or not hasattr(config, "vision_config"):
         return inputs | ({"pixel_values": torch.cat(pixels)} if pixels else {})
     inputs["mm_token_type_ids"] = (tokens == config.image_token_id) + 2 * (tokens == config.video_token_id)
+    if config.model_type == "qwen2_5_vl":  # its own need the videos' rates; test_qwen2_5_vl.py holds ours to them
+        inputs["position_ids"] = torch.from_numpy(sample.positions)[:, None]
     patch = config.vision_config.patch_size
     for video, names in enumerate([("pixel_values", "image_grid_thw"), ("pixel_values_videos", "video_grid_thw")]):
         own = [(frame, rows) for frame, rows in zip(sample.frames, pixels, strict=True) if frame.video == video]

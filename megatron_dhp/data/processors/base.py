@@ -126,7 +126,7 @@ class Processor:
         repeats[places] = [view.tokens for view, _ in views]
         starts = (repeats.cumsum() - repeats)[places].tolist()
         frames = tuple(
-            Frame(start, view.tokens, view.patches, (len(view.pictures), *view.size), video)
+            Frame(start, view.tokens, view.patches, (len(view.pictures), *view.size), video, view.time)
             for start, (view, video) in zip(starts, views, strict=True)
         )
         tokens = tokens.repeat(repeats)

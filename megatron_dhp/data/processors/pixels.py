@@ -30,6 +30,7 @@ class View(NamedTuple):
     tokens: int
     patches: int
     corner: tuple[int, int] = (0, 0)  # the window's top and left
+    time: int = 0  # as in `Frame`
 
 
 class Shown(NamedTuple):

@@ -1,6 +1,6 @@
-"""Qwen3-VL's vision tower.
+"""Qwen3-VL's vision tower, and what the other towers of Qwen share with it.
 
-It runs transformers' modules one by one. Their whole encoder derives each frame's geometry on the device, reading
+They run transformers' modules one by one. Their whole encoder derives each frame's geometry on the device, reading
 sizes back as it goes; here that is done on the host, once for each size.
 """
 
@@ -30,9 +30,10 @@ from megatron_dhp.runtime.device import upload
 from megatron_dhp.runtime.kernels.base import Block
 
 
-class Qwen3VLTower(VisionTower):
-    encoder_type: ClassVar[type[PreTrainedModel]] = Qwen3VLVisionModel
-    default_sections: ClassVar[tuple[int, int, int]] = (24, 20, 20)  # pairs that time, height and width turn
+class QwenTower(VisionTower):
+    """An encoder of frames of any size, whose patches are rotated by their row and column."""
+
+    encoder_type: ClassVar[type[PreTrainedModel]]
 
     def __init__(self, config: Qwen3VLConfig, encoder: Encoder, normalize: Normalize) -> None:
         super().__init__(config, encoder, normalize)
@@ -51,21 +52,48 @@ class Qwen3VLTower(VisionTower):
     def blocks(self) -> Sequence[nn.Module]:
         return self.visual.blocks
 
+    def smallest_frame(self) -> tuple[int, int, int]:
+        side = self.dimensions.patch * self.dimensions.merge
+        return 1, side, side
+
+    def typical_frame(self, patches: int) -> Frame:
+        merged, side = self.dimensions.patches_per_token, self.smallest_frame()[1]
+        down = max(1, math.isqrt(patches // merged))
+        across = max(1, round(patches / merged / down))
+        shape = (self.dimensions.frames_per_span, down * side, across * side)
+        return Frame(0, down * across, down * across * merged, shape, video=True)
+
+    def _embed_patches(self, pixels: Sequence[Pixels]) -> Tensor:
+        """Apply the convolution as a matrix product: its kernel covers a whole patch, and Conv3d is far slower."""
+        convolution = self.visual.patch_embed.proj
+        return functional.linear(self.pixel_values(pixels).flatten(1), convolution.weight.flatten(1), convolution.bias)
+
+    def _grids(self, pixels: Sequence[Pixels]) -> list[tuple[int, int]]:
+        """Each frame's height and width in patches."""
+        patch = self.dimensions.patch
+        return [(some.shape[2] // patch, some.shape[3] // patch) for some, _ in pixels for _ in range(len(some))]
+
+    def _rotation(self, places: Tensor) -> tuple[Tensor, Tensor]:
+        angles = (places[:, :, None] * self.frequencies).flatten(1).repeat(1, 2)
+        return angles.cos(), angles.sin()
+
+
+class Qwen3VLTower(QwenTower):
+    encoder_type: ClassVar[type[PreTrainedModel]] = Qwen3VLVisionModel
+    default_sections: ClassVar[tuple[int, int, int]] = (24, 20, 20)  # pairs that time, height and width turn
+
     def projector(self) -> Sequence[nn.Module]:
         return [self.visual.merger, *self._deepstack_mergers().values()]
 
     def forward(self, pixels: Sequence[Pixels]) -> Tensor:
-        visual, patch, merge = self.visual, self.dimensions.patch, self.dimensions.merge
-        hidden = _embed_patches(visual.patch_embed.proj, self.pixel_values(pixels))
-        grids = [(len(frames), frames.shape[2] // patch, frames.shape[3] // patch) for frames, _ in pixels]
+        visual, hidden = self.visual, self._embed_patches(pixels)
         side = math.isqrt(visual.pos_embed.num_embeddings)
-        geometries = [_geometry(height, width, merge, side) for count, height, width in grids for _ in range(count)]
+        geometries = [_geometry(*grid, self.dimensions.merge, side) for grid in self._grids(pixels)]
         places, corners, weights = (
             upload(np.concatenate(part), hidden.device) for part in zip(*geometries, strict=True)
         )
         hidden = hidden + (visual.pos_embed(corners) * weights[:, :, None]).sum(1).to(hidden.dtype)
-        angles = (places[:, :, None] * self.frequencies).flatten(1).repeat(1, 2)
-        rotation = angles.cos(), angles.sin()
+        rotation = self._rotation(places)
         frames = frames_of([len(geometry.places) for geometry in geometries], hidden.device)
         mergers = self._deepstack_mergers()
         deepstack = []
@@ -90,20 +118,9 @@ class Qwen3VLTower(VisionTower):
             axes[axis : 3 * sections[axis] : 3] = axis
         return axes
 
-    def smallest_frame(self) -> tuple[int, int, int]:
-        side = self.dimensions.patch * self.dimensions.merge
-        return 1, side, side
-
-    def typical_frame(self, patches: int) -> Frame:
-        merged, side = self.dimensions.patches_per_token, self.smallest_frame()[1]
-        down = max(1, math.isqrt(patches // merged))
-        across = max(1, round(patches / merged / down))
-        shape = (self.dimensions.frames_per_span, down * side, across * side)
-        return Frame(0, down * across, down * across * merged, shape, video=True)
-
 
 class _Geometry(NamedTuple):
-    """Where a frame's patches lie, in the encoder's order: token by token, then row by row within a token."""
+    """Where a frame's patches lie."""
 
     places: np.ndarray  # [patches, 2]: row and column
     corners: np.ndarray  # [patches, 4]: the learned position embeddings around each patch
@@ -113,8 +130,7 @@ class _Geometry(NamedTuple):
 @lru_cache(256)
 def _geometry(height: int, width: int, merge: int, side: int) -> _Geometry:
     """The learned embeddings are a square of this `side`, which is stretched over the frame from corner to corner."""
-    cells = np.indices((height, width)).reshape(2, height // merge, merge, width // merge, merge)
-    places = cells.transpose(1, 3, 2, 4, 0).reshape(-1, 2)
+    places = patch_places(height, width, merge)
     exact = places * (side - 1) / np.maximum([height - 1, width - 1], 1)
     before, fraction = np.divmod(exact[:, None], 1)
     steps = np.array([(0, 0), (0, 1), (1, 0), (1, 1)])
@@ -122,9 +138,10 @@ def _geometry(height: int, width: int, merge: int, side: int) -> _Geometry:
     return _Geometry(places, corners, np.where(steps, fraction, 1 - fraction).prod(2).astype(np.float32))
 
 
-def _embed_patches(convolution: nn.Conv3d, patches: Tensor) -> Tensor:
-    """Apply the convolution as a matrix product: its kernel covers a whole patch, and Conv3d is far slower."""
-    return functional.linear(patches.flatten(1), convolution.weight.flatten(1), convolution.bias)
+def patch_places(height: int, width: int, merge: int) -> np.ndarray:
+    """[patches, 2]: rows and columns in the encoder's order: token by token, then row by row within a token."""
+    cells = np.indices((height, width)).reshape(2, height // merge, merge, width // merge, merge)
+    return cells.transpose(1, 3, 2, 4, 0).reshape(-1, 2)
 
 
 def _attend_within_frames(
