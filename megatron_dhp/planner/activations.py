@@ -266,7 +266,7 @@ class Activations:
     def _patch(self, vision: VisionShape) -> _Use:
         """TP ranks encode different frames. The projector is taken to be trained, even behind a frozen encoder."""
         shape, width = self.shape, self.shape.bytes_per_value
-        layer = (10 * vision.hidden + 2 * vision.ffn_hidden) * width
+        layer = (10 * vision.hidden + vision.mlp_values) * width + vision.gated_mlp * 2 * vision.hidden * FP32_BYTES
         outputs = 1 + vision.deepstack_levels
         features = outputs * shape.hidden / vision.patches_per_token * width
         kept = outputs * 4 * vision.hidden * width + vision.tiled * 2 * features

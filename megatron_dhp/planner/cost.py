@@ -231,7 +231,7 @@ def _backward_share(vision: VisionShape) -> float:
 
 
 def _patch_flops(vision: VisionShape) -> float:
-    attention = 4 * vision.layers * vision.hidden * vision.patches_per_frame
+    attention = 4 * vision.hidden * vision.keys_per_patch
     if not vision.trainable:
         return 2 * vision.weights + attention
     return 2 * vision.weights * (3 + vision.recompute) + attention * (3.5 + vision.recompute)

@@ -71,7 +71,7 @@ def tokens_per_patch(shape: ModelShape) -> float:
     """The same count for a patch of encoder input, in such rows."""
     if (vision := shape.vision) is None:
         return 0.0
-    kept = layer = 8 * vision.hidden + 2 * vision.ffn_hidden
+    kept = layer = 8 * vision.hidden + vision.mlp_values
     if vision.trainable:
         kept = vision.layers * vision.hidden + layer if vision.recompute else vision.layers * layer
     patch_bytes = (vision.patch_width + kept) * shape.bytes_per_value

@@ -93,6 +93,9 @@ def vision_shape(
         patches_per_token=encoder.patches_per_token,
         tiled=bool(encoder.tile),
         deepstack_levels=encoder.deepstack_levels,
+        gated_mlp=encoder.gated_mlp,
+        windowed_layers=encoder.windowed_layers,
+        patches_per_window=encoder.window**2,
     )
 
 

@@ -86,13 +86,28 @@ class VisionShape:
     patches_per_token: Count = 4
     tiled: Switch = False  # it takes square tiles, and has a projector as wide as the language model
     deepstack_levels: Whole = 3  # further outputs, which are added after the first decoder layers
+    gated_mlp: Switch = False  # SwiGLU, behind transformers' RMSNorm, which keeps its input in fp32
+    windowed_layers: Whole = 0  # those that attend within windows of a frame
+    patches_per_window: Whole = 0
 
     def __post_init__(self) -> None:
         check_fields(self)
 
     @property
     def weights(self) -> int:
-        return self.hidden * (self.patch_width + self.layers * (4 * self.hidden + 2 * self.ffn_hidden))
+        layer = 4 * self.hidden + (3 if self.gated_mlp else 2) * self.ffn_hidden
+        return self.hidden * (self.patch_width + self.layers * layer)
+
+    @property
+    def mlp_values(self) -> int:
+        """What a layer's MLP keeps of a patch, between its products."""
+        return (4 if self.gated_mlp else 2) * self.ffn_hidden
+
+    @property
+    def keys_per_patch(self) -> int:
+        """The patches that one attends to, summed over the layers."""
+        beyond_window = max(self.patches_per_frame - self.patches_per_window, 0)
+        return self.layers * self.patches_per_frame - self.windowed_layers * beyond_window
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -35,7 +35,9 @@ def test_every_model_passes_on_every_cluster(model):
         assert check(model, f"cluster-{ranks}", "ascend-910b", flags=["--world-size", ranks]) == 0
 
 
-@pytest.mark.parametrize("name", [name for name in shipped_recipes() if name.startswith(("qwen3.5", "qwen3-vl-30b"))])
+@pytest.mark.parametrize(
+    "name", [name for name in shipped_recipes() if name.startswith(("qwen3.5", "qwen3-vl-30b", "qwen2"))]
+)
 def test_a_recipe_agrees_with_its_preset_on_the_devices_that_it_asks_for(name, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     fewest = re.search(r"(\d+) or more", Path(shipped_recipes()[name]).read_text())[1]

@@ -82,6 +82,7 @@ def test_under_tensor_parallelism():
 JOBS = {
     "frozen-encoder": ("qwen3_vl", 1, ["--freeze-encoder"]),
     "tiles": ("internvl", 1, ["--recompute-encoder"]),
+    "gated-encoder": ("qwen2_5_vl", 1, []),
     "uneven-pipeline": ("qwen3_vl", 2, [*PP2, "--decoder-first-pipeline-num-layers", 3]),
 }
 

@@ -117,7 +117,13 @@ def hopper(monkeypatch):
 
 @pytest.mark.parametrize(
     ("model_type", "decoder_kernel", "hidden"),
-    [("qwen3_vl", "te", 32), ("qwen3_vl", "torch-cudnn", 24), ("internvl", "te", 24), ("smolvlm", "torch-cudnn", 32)],
+    [
+        ("qwen3_vl", "te", 32),
+        ("qwen3_vl", "torch-cudnn", 24),
+        ("qwen2_5_vl", "te", 32),
+        ("internvl", "te", 24),
+        ("smolvlm", "torch-cudnn", 32),
+    ],
 )
 def test_on_hopper_a_layer_makes_one_call_and_none_to_cudnn(model_type, decoder_kernel, hidden, checkpoint, hopper):
     """Also when it is recomputed, and at a head size of 12, which no fused kernel takes."""
