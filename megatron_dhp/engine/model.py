@@ -148,4 +148,4 @@ def _with_layers(shape: ModelShape, config: TransformerConfig, mixers: str, mlps
 
 def _layer_window(config: TransformerConfig, number: int) -> int | None:
     size, skipped = getattr(config, "window_size", None), getattr(config, "window_attn_skip_freq", None)
-    return size[0] + 1 if is_layer_window_attention(size, skipped, number) and size[0] >= 0 else None
+    return size[0] + 1 if size and is_layer_window_attention(size, skipped, number) and size[0] >= 0 else None

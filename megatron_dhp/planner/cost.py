@@ -2,8 +2,9 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from typing_extensions import Self
@@ -80,6 +81,10 @@ class CostModel:
         """What a row keeps with every layer recomputed, in a group of this a2a size."""
         with_a2a = self.recomputed_memory_share_with_a2a
         return self.recomputed_memory_share if a2a == 1 or with_a2a is None else with_a2a
+
+    def with_amounts(self, amounts: Mapping[str, Any]) -> Self:
+        """With other values in the fields of these names."""
+        return dataclasses.replace(self, **amounts)
 
     def window_seconds(self, tokens: np.ndarray) -> np.ndarray:
         """The attention of all layers with a window, for samples of these lengths."""

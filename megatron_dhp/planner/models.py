@@ -166,7 +166,7 @@ def _model(name: str, checkpoint: Checkpoint) -> Model:
     )
     experts = text.count("num_experts", "num_local_experts", "n_routed_experts", default=0)
     expert_width = text.count("moe_intermediate_size", default=0) if experts else 0
-    dimensions = {
+    dimensions: dict[str, Any] = {
         "layers": text.count("num_hidden_layers", "n_layer", "n_layers", "num_layers"),
         "ffn_hidden": text.count(
             "intermediate_size", "ffn_hidden_size", "ffn_dim", "n_inner", default=expert_width or 4 * hidden

@@ -122,7 +122,7 @@ def rescaled(cost: CostModel, shape: ModelShape, setup: Setup) -> CostModel:
         for name, value in cost.to_json().items()
         if name.startswith(_TIMED) and value and (old := before[name]) and (new := after[name]) and new != old
     }
-    return replace(cost, **changed)
+    return cost.with_amounts(changed)
 
 
 def in_same_memory(problem: Problem, shape: ModelShape, setups: Iterable[Setup]) -> Iterator[Job]:

@@ -85,7 +85,7 @@ def _terms(problem: Problem, trials: Sequence[Trial]) -> np.ndarray:
     """[trials, terms]: the planner's own formula, with one coefficient at 1 and nothing overlapped."""
     names = _names(problem.cost)
     nothing = dict.fromkeys((*names, "seconds_per_vision_token", "ring_overlap"), 0.0)
-    units = [replace(problem, cost=replace(problem.cost, **nothing | {name: 1.0})) for name in names]
+    units = [replace(problem, cost=problem.cost.with_amounts(nothing | {name: 1.0})) for name in names]
     return np.array([[trial.pack_seconds(unit) for unit in units] for trial in trials])
 
 

@@ -70,7 +70,7 @@ def _measure(
             cost, load = budget.cost, min(load, budget.memory["max_tokens_per_rank"])
         elif needs_budget:
             raise no_room(budget.memory["room_bytes"])
-    problem = replace(problem, cost=replace(cost, seconds_per_step=per_step, **links))
+    problem = replace(problem, cost=cost.with_amounts({"seconds_per_step": per_step, **links}))
     design = TrialDesign(problem, runner.frame)
     load = _largest_quick_load(runner, design, min(load, LARGEST_TRIAL))
     fitted, held_out = design.for_fit(load), design.held_out(load)

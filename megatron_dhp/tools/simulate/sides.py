@@ -206,7 +206,7 @@ class _Jobs:
             "bytes_per_second_within_node": self.choices.within_node,
             "bytes_per_second_between_nodes": self.choices.between_nodes,
         }
-        return replace(cost, **{name: speed * 1e9 for name, speed in speeds.items() if speed})
+        return cost.with_amounts({name: speed * 1e9 for name, speed in speeds.items() if speed})
 
 
 def _distinct(jobs: list[Job]) -> list[Job]:
