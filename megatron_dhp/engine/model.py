@@ -11,13 +11,13 @@ from megatron.core.optimizer import MegatronOptimizer
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import MegatronModule
-from megatron.core.transformer.utils import is_layer_window_attention
 from megatron.core.utils import get_attr_wrapped_model, get_model_config
 from torch import Tensor
 
 from megatron_dhp.batch.packing import RankPosition
 from megatron_dhp.batch.sample import Frame
 from megatron_dhp.errors import DHPError
+from megatron_dhp.mcore.windows import layer_window
 from megatron_dhp.planner import ModelShape, VisionShape
 from megatron_dhp.planner.shapes import ABSENT, DELTA, DENSE, EXPERTS, FULL, WINDOWED, DeltaShape, LatentShape
 
@@ -127,7 +127,7 @@ def with_hybrid_pattern(shape: ModelShape, config: TransformerConfig, pattern: s
 
 def _with_layers(shape: ModelShape, config: TransformerConfig, mixers: str, mlps: str) -> ModelShape:
     """`mixers` does not tell yet which of the layers that attend have a window."""
-    windows = [_layer_window(config, number) if each == FULL else None for number, each in enumerate(mixers, 1)]
+    windows = [layer_window(config, number) if each == FULL else None for number, each in enumerate(mixers, 1)]
     mixers = "".join(WINDOWED if window else each for each, window in zip(mixers, windows, strict=True))
     delta = None
     if DELTA in mixers:
@@ -144,8 +144,3 @@ def _with_layers(shape: ModelShape, config: TransformerConfig, mixers: str, mlps
         window=max(window or 0 for window in windows),
         delta=delta,
     )
-
-
-def _layer_window(config: TransformerConfig, number: int) -> int | None:
-    size, skipped = getattr(config, "window_size", None), getattr(config, "window_attn_skip_freq", None)
-    return size[0] + 1 if size and is_layer_window_attention(size, skipped, number) and size[0] >= 0 else None
