@@ -31,7 +31,8 @@ def _other_adapters(earlier: Origin | None, lora: LoRA | None, model: str) -> st
     """A checkpoint of adapters means something only on its own base, and with its own settings."""
     start_anew = "write it out with `megatron-dhp export`, and start a new run with that as --hf-model"
     if earlier is None or earlier.lora is None:
-        return lora and f"is not of a LoRA run, by its megatron_dhp.json: drop --lora-rank, or {start_anew}"
+        remedy = f"drop --lora-rank, or {start_anew}"
+        return f"is not of a LoRA run, by its megatron_dhp.json: {remedy}" if lora else None
     if lora is None or replace(lora, base=earlier.lora.base) != earlier.lora:
         own = lora.flags() if lora else "no LoRA"
         return (

@@ -42,7 +42,7 @@ class TrainedAdapters:
             name.removeprefix(_TOWER): value for name, value in parameters.items() if name.startswith(_TOWER)
         }
         found = {name: tuple(value.shape) for name, value in parameters.items() if not name.startswith(_TOWER)}
-        expected = {}
+        expected: dict[str, tuple[int, int]] = {}
         for module in lora.modules:
             outputs, inputs = description.shapes.get(f"{module}.weight", (0, 0))
             expected |= {f"{ADAPTERS}.{module}.A": (lora.rank, inputs), f"{ADAPTERS}.{module}.B": (outputs, lora.rank)}

@@ -37,8 +37,8 @@ class Origin:
         note = load_json(path)
         if not isinstance(note, dict) or note.get("version") not in (1, _VERSION):
             raise DHPError(f"{path} is not of version 1 or {_VERSION}: upgrade megatron-dhp, or delete the file.")
-        kinds = {"hf_model": str, "data": str | None, "dimensions": dict, "seed": int | None, "data_start": int}
-        kinds["lora"] = LoRA | None
+        kinds: dict[str, object] = {"hf_model": str, "data": str | None, "dimensions": dict, "seed": int | None}
+        kinds |= {"data_start": int, "lora": LoRA | None}
         note = {"hf_model": None, **note}
         values: dict[str, Any] = {key: convert(kinds[key], note[key], key, str(path)) for key in kinds if key in note}
         return cls(**values)

@@ -67,6 +67,10 @@ def save_run(base, folder, **settings):
         ("qwen3", "--lora-rank 8 --lora-targets q_proj proj", "'proj', which matches no module"),
         ("qwen3", "--lora-rank 8 --lora-targets lm_head", "only the products in the language model's layers"),
         ("qwen3_vl", "--lora-rank 8 --lora-targets qkv", "which is model.visual.blocks.0.attn.qkv"),
+        ("qwen3_moe", "--lora-rank 8 --lora-targets q_proj up_proj", "'up_proj', which belongs to the routed experts"),
+        ("qwen3_5_moe", "--lora-rank 8 --lora-targets up_proj in_proj_z", None),
+        ("qwen3_5_moe", "--lora-rank 8 --lora-targets experts.down_proj", "belongs to the routed experts"),
+        ("qwen3_5_moe", "--lora-rank 8 --lora-targets shared_expert_gate", "or their gates"),
         ("qwen3", "--lora-rank 8 --lora-targets ,", "give names such as q_proj"),
         ("qwen3", "--lora-rank 0", "give a whole number from 1 to 4096"),
         ("qwen3", "--lora-rank 8 --lora-alpha nan", "--lora-alpha is nan"),
@@ -110,7 +114,7 @@ def test_a_run_goes_on_only_with_its_own_settings_and_base(tiny, tmp_path, capsy
     assert main([*export, str(base)]) == 2 and "gives their settings" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "internvl", "idefics3"])
+@pytest.mark.parametrize("family", ["qwen3_vl_moe", "qwen3_5_moe", "internvl", "idefics3"])
 def test_peft_loads_the_adapter_with_a_trained_tower_as_the_merged_model(family, tiny, tmp_path):
     peft, base = pytest.importorskip("peft"), tiny(family)
     saved = save_run(base, tmp_path / "saved", train_encoder=True, train_projector=True)

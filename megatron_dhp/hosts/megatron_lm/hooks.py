@@ -135,6 +135,7 @@ _REPAIRS = (
         _ADAM,
         optional=True,
     ),
+    Hook(f"{_OPTIMIZER}._set_main_param_and_optimizer_states", during_run(repairs.leave_counter), _ADAM, optional=True),
 )
 HOOKS = (*_START_UP, *_DATA, *_LOOP, *_REPAIRS, *older_core.TRAINING_HOOKS)
 

@@ -56,5 +56,16 @@ def keep_counter_whole(
     return {name: value for name, value in tensors.items() if name != "step"} if _is_torch_adam(optimizer) else tensors
 
 
+def leave_counter(
+    run: TrainingRun,
+    original: Callable[..., None],
+    optimizer: DistributedOptimizer,
+    parameter: Tensor,
+    tensors: dict[str, Tensor],
+) -> None:
+    """Before 0.21 Megatron looks for the counter among the shards. It passes over what is no tensor."""
+    original(optimizer, parameter, {"step": None, **tensors} if _is_torch_adam(optimizer) else tensors)
+
+
 def _is_torch_adam(optimizer: DistributedOptimizer) -> bool:
     return type(optimizer.optimizer) in (torch.optim.Adam, torch.optim.AdamW)
