@@ -100,7 +100,9 @@ def alone_and_crashing():
 def test_a_crash_without_torchrun_still_leaves_a_report(tmp_path):
     statuses, output, report = verify(tmp_path, 1, prepare=alone_and_crashing)
     assert "private-host" in output and report["findings"][-1]["detail"] == "TypeError (connection reset)"
-    assert not re.search("private|192|/|new folder", json.dumps(report)) and "verify.checks:" in report["traceback"]
+    assert (
+        not re.search(r"private|192\.0\.2|/|new folder", json.dumps(report)) and "verify.checks:" in report["traceback"]
+    )
     assert statuses == [1] and not report["finished"] and "TypeError" in report["traceback"]
     assert len(cases(report, "one device", "ok")) == 4 and cases(report, "attention", "skipped")
 

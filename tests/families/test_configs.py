@@ -11,7 +11,7 @@ from megatron_dhp.errors import DHPError
 from megatron_dhp.hf_checkpoint import open_checkpoint
 from megatron_dhp.models.description import ModelDescription
 from megatron_dhp.models.sources import StoredWeights
-from megatron_dhp.registry import encoder_of, family_of
+from megatron_dhp.registry import BRIDGE, PRETRAIN_VLM, encoder_of, family_of, hosts_of
 
 
 def change(folder, path, value):
@@ -67,6 +67,15 @@ def test_a_value_that_no_model_has_is_refused_by_name(model_type, path, value, m
     with pytest.raises(DHPError) as refusal:
         family_of(open_checkpoint(tmp_path))
     assert all(part in str(refusal.value) for part in (str(tmp_path), path, message))
+
+
+@pytest.mark.parametrize("model_type", ["gpt_oss", "gemma3_text"])
+def test_windowed_models_are_left_to_the_hosts_that_build_their_windows(model_type, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, "sliding_window": 128}))
+    checkpoint = open_checkpoint(str(tmp_path))
+    assert BRIDGE in hosts_of(checkpoint) and PRETRAIN_VLM not in hosts_of(checkpoint)
+    with pytest.raises(DHPError, match="no family trains"):
+        family_of(checkpoint)
 
 
 def test_the_limits_leave_room_for_the_largest_published_models(tmp_path):

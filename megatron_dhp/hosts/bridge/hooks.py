@@ -2,12 +2,14 @@
 
 from functools import partial
 
+from megatron.bridge.models.conversion.param_mapping import AutoMapping
 from megatron.bridge.utils.instantiate_utils import register_allowed_target_prefix
 
 from megatron_dhp.hosts import handlers
 from megatron_dhp.hosts.bridge import loaders, loop, overrides, qwen3_vl, rules
 from megatron_dhp.hosts.bridge.run import BridgeRun, add_hierarchy
 from megatron_dhp.hosts.run import Host
+from megatron_dhp.mcore.attention import DHPAttention
 from megatron_dhp.mcore.patching import Hook
 
 HOST = Host[BridgeRun]("Megatron-Bridge")
@@ -107,6 +109,7 @@ HOOKS = (
 def install() -> None:
     HOST.patches.apply(HOOKS)
     register_allowed_target_prefix(f"{__package__}.container.")  # lets Bridge rebuild a saved config
+    AutoMapping.register_module_type(DHPAttention.__name__, "column")  # and convert sinks from and to transformers
 
 
 def uninstall() -> None:

@@ -12,6 +12,7 @@ import pytest
 import torch
 from megatron.bridge.data.builders.energon import EnergonDatasetConfig, QwenVLEnergonTaskEncoderConfig
 from megatron.bridge.models.gpt.gpt_builder import GPTModelConfig
+from megatron.bridge.models.gpt_oss.gpt_oss_bridge import GPTOSSBridge
 from megatron.bridge.models.gpt_provider import local_layer_spec
 from megatron.bridge.models.transformer_config import TransformerConfig
 from megatron.bridge.training import config as sections
@@ -25,9 +26,11 @@ from megatron_dhp import DHPError
 from megatron_dhp.bridge import enable, install, load_config
 from megatron_dhp.config.unsupported import UNSUPPORTED
 from megatron_dhp.hosts.bridge.samples import BridgeSamples
+from megatron_dhp.mcore.attention import DHPAttention
 from megatron_dhp.recipes.files import shipped_recipes
 from megatron_dhp.recipes.keys import known_keys
 from tests.hosts.bridge.jobs import STEP_FUNCTIONS, Conversations, bridges_own_dataset, tiny_config
+from tests.mcore.small_models import join
 
 
 def write(folder, text):
@@ -122,6 +125,18 @@ def attention_of_a_models_own_is_refused(folder):
             finally:
                 os._exit(2)
         assert os.waitpid(child, 0)[1] == 0
+
+
+def sinks_are_converted_from_and_to_transformers(folder):
+    join()
+    install()
+    config = TransformerConfig(num_layers=1, hidden_size=8, num_attention_heads=4, softmax_type="learnable")
+    config.finalize()
+    core, sinks, name = DHPAttention(config, 1), torch.arange(4.0), "model.layers.0.self_attn.sinks"
+    core.config = config  # as Bridge's converter does for a module that has none
+    mapping = GPTOSSBridge().mapping_registry().hf_to_megatron_lookup(name)
+    assert mapping.megatron_param.endswith("core_attention.softmax_offset")
+    assert mapping.megatron_to_hf(mapping.hf_to_megatron(sinks, core), core)[name].equal(sinks)
 
 
 def the_section_survives_saving(folder):

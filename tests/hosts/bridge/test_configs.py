@@ -9,6 +9,7 @@ import pytest
         "bad_configs_are_refused_before_any_group_exists",
         "attention_of_a_models_own_is_refused",
         "the_section_survives_saving",
+        "sinks_are_converted_from_and_to_transformers",
         "bridges_qwen3_vl_recipe_takes_ours",
         "no_choice_of_data_and_no_checkpoint_is_lost",
         "the_recipes_keys_are_bridges_own",

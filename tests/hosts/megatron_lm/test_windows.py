@@ -1,8 +1,11 @@
 """Windows, sinks and the soft cap in an unmodified GPT script, against the same on one rank without the plugin."""
 
+import argparse
+
 import numpy as np
 import pytest
 
+from megatron_dhp.recipes.arguments import add_recipe_argument, apply_recipes
 from tests.hosts.megatron_lm.jobs import SFT, assert_same_steps, baseline, from_step, train
 
 MODEL = f"""
@@ -57,3 +60,12 @@ def test_under_tensor_parallelism_with_checkpoints_that_pass_both_ways(tmp_path)
     assert run.degrees() == {1, 2, 3} and np.shape(expected.seen[0]) == (4, 2, 8)
     np.testing.assert_allclose(np.concatenate(run.seen[:2], axis=2), expected.seen[0][1:3], rtol=1e-3, atol=1e-7)
     assert_same_steps(baseline(f"{MODEL} {from_step(ours, 3)}"), expected, [4])
+
+
+def test_a_recipe_gives_the_window_and_its_layers():
+    from megatron.training.arguments import add_megatron_arguments
+
+    parser = add_recipe_argument(add_megatron_arguments(argparse.ArgumentParser()))
+    argv = ["--dhp-config=model.window_size=[127, 0]", "--dhp-config=model.window_attn_skip_freq=[1, 0]"]
+    apply_recipes(args := parser.parse_args(argv), parser, argv)
+    assert (args.window_size, args.window_attn_skip_freq) == ((127, 0), [1, 0])
