@@ -32,7 +32,11 @@ def local_hybrid_stack(stack):
     attention = local_layer()
     layers = half("gdn_layer", local_layer(linear=True), *mixing) | half("attention_layer", attention, *mixing)
     layers |= half("mlp_layer", local_layer(), *feeding) | half("moe_layer", local_layer(4), *feeding)
-    return replace(stack, submodules=type(stack.submodules)(**layers, final_norm=attention.submodules.input_layernorm))
+    norm, block = attention.submodules.input_layernorm, stack.submodules.mtp_block_spec
+    (layer,), product = block.submodules.layer_specs, attention.submodules.self_attention.submodules.linear_qkv
+    layer = replace(layer, submodules=type(layer.submodules)(norm, norm, norm, eh_proj=product))
+    block = replace(block, submodules=replace(block.submodules, layer_specs=[layer]))
+    return replace(stack, submodules=type(stack.submodules)(**layers, final_norm=norm, mtp_block_spec=block))
 
 
 def stand_in_for_fla():

@@ -69,6 +69,7 @@ class MicroBatch:
     uses_all_parameters: bool = False  # overlapped collectives wait for each, so a tower must run even without frames
     recompute: int = 0  # layers of the whole model
     one_exchange: bool = False
+    step_mask_sums: tuple[float, ...] = ()  # over the whole step, after 0, 1, ... shifts: for multi-token prediction
 
     def without_loss_on(self, samples: Collection[int]) -> "MicroBatch":
         mask = self.columns["loss_mask"].copy()

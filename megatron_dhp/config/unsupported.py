@@ -25,7 +25,9 @@ class Unsupported:
 _OWN_PLAN = "Megatron's own dynamic context parallelism would form a second set of groups"
 _GRAPHS = "CUDA graphs replay fixed shapes and groups, and DHP changes both every micro-batch"
 _MIXING = "its layers mix tokens outside attention and gated delta nets, and would see only a rank's share of a sample"
-_OWN_LAYERS = "use only G (gated delta net), * (attention), - (MLP) and E (experts), and no layers after a /"
+_OWN_LAYERS = "use only G (gated delta net), * (attention), - (MLP) and E (experts)"
+_CHECKPOINTS_LAYERS = "pretrain_vlm.py builds only the layers that transformers' model of {hf_model} has"
+_PREDICTION = "that kind of multi-token prediction has not been shown to match under DHP"
 _ZIGZAG = "DHP deals tokens in the zigzag layout"
 _FSDP = "FSDP gathers parameters in every micro-batch, and has not been shown to match under DHP"
 _SCALING = "its scaling factors depend on which tokens share a micro-batch, so gradients would depend on the plan"
@@ -51,12 +53,16 @@ def _layer_pattern(settings: object) -> str | None:
     return getattr(settings, "hybrid_layer_pattern", None) or getattr(settings, "hybrid_override_pattern", None)
 
 
-def _is_hybrid(settings: object) -> bool:
-    return bool(_layer_pattern(settings) or getattr(settings, "is_hybrid_model", False))
+def _builds_its_own_model(settings: object) -> bool:
+    return not getattr(settings, "hf_model", None)
 
 
 def _has_known_layers(settings: object) -> bool:
-    return set(str(_layer_pattern(settings)).rstrip("/")) <= set("G*-E|")
+    return set(str(_layer_pattern(settings))) <= set("G*-E|/")
+
+
+def _predicts_by_known_layers(settings: object) -> bool:
+    return set(getattr(settings, "mtp_hybrid_override_pattern", "")) <= set("G*-E")
 
 
 def _names_its_layers(settings: object) -> bool:
@@ -77,7 +83,7 @@ UNSUPPORTED = (
     Unsupported("attn_logit_softcapping", "a cap must be a positive number", float, unless=_has_positive_cap),
     Unsupported("qk_clip", _LOGITS),
     Unsupported("log_max_attention_logit", _LOGITS),
-    Unsupported("multi_latent_attention", "multi-latent attention has a rotary and a value layout of its own"),
+    Unsupported("multi_latent_attention", _CHECKPOINTS_LAYERS, unless=_builds_its_own_model),
     Unsupported("attention_cp_layout", _ZIGZAG, str, ("zigzag",)),
     Unsupported("linear_cp_layout", _ZIGZAG, str, ("zigzag",)),
     Unsupported("experimental_attention_variant", _MIXING, str, ("gdn", "gated_delta_net"), "use gdn, or drop it"),
@@ -85,12 +91,12 @@ UNSUPPORTED = (
     Unsupported("hybrid_override_pattern", _MIXING, str, remedy=_OWN_LAYERS, unless=_has_known_layers),
     Unsupported("is_hybrid_model", _MIXING, remedy="give {hybrid_layer_pattern}", unless=_names_its_layers),
     Unsupported("moe_shortcut_connection", "layers that run side by side have not been shown to match under DHP"),
-    Unsupported(
-        "mtp_num_layers",
-        "multi-token prediction shifts tokens across ranks by the static group",
-        int,
-        unless=_is_hybrid,
-    ),
+    Unsupported("mtp_num_layers", _CHECKPOINTS_LAYERS, int, unless=_builds_its_own_model),
+    Unsupported("mtp_hsm", "the states that it draws for a token would depend on the plan"),
+    Unsupported("mtp_kl_loss_weight", _PREDICTION, float, remedy="set it to 0"),
+    Unsupported("mtp_detach_heads", _PREDICTION),
+    Unsupported("freeze_base_model_for_mtp", _PREDICTION),
+    Unsupported("mtp_hybrid_override_pattern", _MIXING, str, remedy=_OWN_LAYERS, unless=_predicts_by_known_layers),
     Unsupported("enable_mhc_connections", "several residual streams have not been shown to match under DHP"),
     Unsupported("use_torch_fsdp2", _FSDP),
     Unsupported("use_megatron_fsdp", _FSDP),
@@ -138,7 +144,7 @@ def balance_losses(settings: object) -> list[str]:
 def unsupported_features(settings: object) -> Iterator[Refusal]:
     yield from _sharded_weights(settings)
     yield from _coupled_balance_losses(settings)
-    yield from _hybrid_prediction_layers(settings)
+    yield from _mask_that_prediction_ignores(settings)
     yield from _mask_that_delta_nets_ignore(settings)
     if _has_experts(settings):
         for (name, choice), (reason, remedy) in UNSUPPORTED_CHOICES.items():
@@ -164,10 +170,11 @@ def _coupled_balance_losses(settings: object) -> Iterator[Refusal]:
         yield unsupported("micro_batch_size", size, reason, "set it to 1; DHP packs samples by itself")
 
 
-def _hybrid_prediction_layers(settings: object) -> Iterator[Refusal]:
-    if _is_hybrid(settings) and (depth := getattr(settings, "mtp_num_layers", None)):
-        reason = "a HybridModel's multi-token prediction shifts tokens across ranks by the static group"
-        yield unsupported("mtp_num_layers", depth, reason, "set it to 0")
+def _mask_that_prediction_ignores(settings: object) -> Iterator[Refusal]:
+    predicts = getattr(settings, "mtp_num_layers", None) or "/" in str(_layer_pattern(settings)).rstrip("/")
+    if predicts and getattr(settings, "reset_attention_mask", False):
+        reason = "Megatron's multi-token prediction ignores that mask, and DHP would keep documents apart in it"
+        yield unsupported("reset_attention_mask", True, reason, "drop it, or give packed samples")
 
 
 def _mask_that_delta_nets_ignore(settings: object) -> Iterator[Refusal]:

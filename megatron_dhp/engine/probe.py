@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from megatron_dhp.errors import DHPError
 from megatron_dhp.mcore.attention import DHPAttention, planned_pack
 from megatron_dhp.mcore.delta_net import GatedDeltaNet
+from megatron_dhp.mcore.latent import key_width
+from megatron_dhp.mcore.layers import layers_of
 from megatron_dhp.planner import Problem
 from megatron_dhp.runtime.delta.reference import DeltaReference
 from megatron_dhp.runtime.groups import GroupView, RankPool
@@ -27,7 +29,7 @@ def attention_modules(decoders: Sequence[nn.Module]) -> list[DHPAttention]:
     """The core attention of every layer that has one, or an error if a layer mixes tokens by other means than ours."""
     found = []
     for decoder in decoders:
-        for number, layer in enumerate(decoder.layers):  # type: ignore[arg-type]
+        for number, layer in enumerate(layers_of(decoder)):
             attention = getattr(layer, "self_attention", None)
             if type(attention) in (GatedDeltaNet, IdentityOp):  # the latter in a `HybridModel`'s MLP layers
                 continue
@@ -58,7 +60,7 @@ def probe_attention(
         layout = PackLayout([(4 + 2 * (reach // group.size())) * group.size()], group.size(), group.rank())
         params = planned_pack(layout, group, kernel)
         position = torch.from_numpy(layout.source()).to(pool.device)
-        query = torch.zeros(layout.rows, heads, config.kv_channels, dtype=config.params_dtype, device=pool.device)
+        query = torch.zeros(layout.rows, heads, key_width(config), dtype=config.params_dtype, device=pool.device)
         key = query[:, : problem.kv_heads].clone()
         value = key + (position == 0)[:, None, None]
         for module in modules:

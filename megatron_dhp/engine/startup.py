@@ -22,6 +22,9 @@ from megatron_dhp.mcore.attention import DHPAttention, softcap_of
 from megatron_dhp.mcore.delta_net import delta_nets_in
 from megatron_dhp.mcore.experts import prepare_experts
 from megatron_dhp.mcore.hybrid import prepare_hybrids
+from megatron_dhp.mcore.latent import key_width, prepare_latent_attention
+from megatron_dhp.mcore.layers import blocks_of
+from megatron_dhp.mcore.mtp import prepare_prediction
 from megatron_dhp.mcore.patching import Patches
 from megatron_dhp.mcore.rotary import rotate_by_row
 from megatron_dhp.planner import CostModel, ModelShape, Problem, builder, check_fit, match_device
@@ -85,7 +88,13 @@ def start_engine(
         else "probe: every layer's attention is causal; the pool has no other rank to reach",
     )
     return Engine(
-        communicators=communicators, problem=problem, kernel=kernel, sources=data.sources, log=log, patches=patches
+        communicators=communicators,
+        problem=problem,
+        kernel=kernel,
+        sources=data.sources,
+        log=log,
+        patches=patches,
+        prediction_depth=model.config.mtp_num_layers or 0,
     )
 
 
@@ -104,7 +113,7 @@ def _prepare_model(
         config.kernel,
         device=communicators.device,
         dtype=model.config.params_dtype,
-        head_dim=model.config.kv_channels,
+        head_dim=key_width(model.config),
         deterministic=model.config.deterministic_mode,
         windows=bool(model.config.window_size),
         softcap=softcap_of(model.config),
@@ -112,8 +121,10 @@ def _prepare_model(
     language_models = list(map(language_model_of, model.chunks))
     prepare_hybrids(language_models, patches)
     rotate_by_row(language_models, patches)
+    prepare_latent_attention(language_models, patches)
+    prepare_prediction(language_models, patches)
     prepare_experts(model.config, language_models, patches)
-    return kernel, attention_modules([language_model.decoder for language_model in language_models])
+    return kernel, attention_modules([block for each in language_models for block in blocks_of(each)])
 
 
 def _pose_problem(

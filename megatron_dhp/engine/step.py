@@ -6,10 +6,12 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from megatron_dhp.batch.packing import MicroBatch
 from megatron_dhp.batch.sequences import Sequences
+from megatron_dhp.batch.shifting import shifted_mask_sums
 from megatron_dhp.batch.steps import Step, StepSource
 from megatron_dhp.engine.communicators import Communicators
 from megatron_dhp.engine.console import say
@@ -40,6 +42,7 @@ class Engine:
     log: StepLog
     masked: MaskedSamples = field(default_factory=MaskedSamples)
     patches: Patches  # what the model needs changed in Megatron
+    prediction_depth: int = 0  # the model's layers of multi-token prediction
 
     def run_step(
         self, schedule: Schedule, split: str, start: int, count: int, **call: Any
@@ -51,6 +54,8 @@ class Engine:
         say(*self.masked.add(step))
         if step.broken:
             batches = tuple(batch.without_loss_on(step.broken) for batch in batches)
+        if self.prediction_depth:
+            batches = self._with_mask_sums(batches)
         scheduled = time.perf_counter()
         pool = self.communicators.pool
         try:
@@ -64,6 +69,14 @@ class Engine:
         """Says on which samples a step's loss was not finite. Every rank calls it."""
         found = self.communicators.gather({number for rows in record.losses for number in rows.samples()})
         return describe_failed_step(record.step, sorted(set().union(*found)))
+
+    def _with_mask_sums(self, batches: Sequence[MicroBatch]) -> tuple[MicroBatch, ...]:
+        """One small reduction. All pools hold the same rows, so each place in a pool counts once."""
+        pool = self.communicators.pool
+        parts = np.zeros((pool.size, 1 + self.prediction_depth))
+        parts[pool.rank] = shifted_mask_sums(batches, self.prediction_depth)
+        sums = np.reshape(self.communicators.largest(parts.ravel().tolist()), parts.shape).sum(axis=0)
+        return tuple(replace(batch, step_mask_sums=tuple(sums.tolist())) for batch in batches)
 
     def _fetch(self, source: StepSource, start: int, count: int) -> tuple[Step, float, float]:
         """The step, with the broken samples that any rank found, and the longest waits for its plan and its data.

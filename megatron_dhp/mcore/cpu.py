@@ -52,6 +52,9 @@ def enable() -> None:
     keep_freed_memory()
     _redirect_tensors()
     _stand_in_for_cuda()
+    latent = importlib.import_module("megatron.core.transformer.multi_latent_attention")
+    if vars(latent).get("QuantizedTensor", object) is None:  # Transformer Engine's class, which it tests tensors for
+        _patches.set(latent, "QuantizedTensor", type("QuantizedTensor", (), {}))
 
 
 def _is_cuda(device: object) -> bool:
@@ -230,6 +233,12 @@ _HOOKS = (
         "megatron.core.tensor_parallel.layers:reduce_from_tensor_model_parallel_region",
         _reduce_unless_alone,
         "on one rank it returns a view, to which ungrouped experts cannot add their bias",
+    ),
+    Hook(
+        "megatron.core.tensor_parallel.inference_layers:is_inference_column_parallel_linear",
+        lambda original, module: False,
+        "its classes are Transformer Engine's",
+        optional=True,
     ),
     Hook("torch.distributed:all_gather", _gather_unevenly, "gloo wants equal sizes, and TP over experts has others"),
     Hook("megatron.training.training:set_jit_fusion_options", do_nothing, _NEEDS_DEVICE),

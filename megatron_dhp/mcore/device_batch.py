@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from megatron_dhp.batch.packing import MicroBatch
 from megatron_dhp.batch.sequences import Sequences
+from megatron_dhp.batch.shifting import ShiftRoute, route_shift
 from megatron_dhp.mcore.attention import PackSequences, planned_pack
 from megatron_dhp.mcore.patching import temporarily
 from megatron_dhp.runtime.device import upload
@@ -38,7 +40,8 @@ class DeviceBatch:
         self.sample_of_row = batch.sample_of_row
         self.route, self.pixels, self.frames = batch.route, batch.pixels, batch.frames
         self.rows, self.uses_all_parameters = batch.layout.rows, batch.uses_all_parameters
-        mask = tensors["loss_mask"]
+        self._layout, self.step_mask_sums = batch.layout, batch.step_mask_sums
+        self._loaded_mask, mask = columns["loss_mask"].copy(), tensors["loss_mask"]  # on a CPU the two share memory
         self._supervised, self._mask, self._mask_version = np.flatnonzero(columns["loss_mask"]), mask, mask._version
         self.by_key: dict[str, Any] = dict(
             tensors, packed_seq_params=self.pack, route=self.route, pixels=self.pixels, frames=self.frames
@@ -59,6 +62,16 @@ class DeviceBatch:
     @property
     def position_ids(self) -> Tensor:
         return self.by_key["position_ids"]
+
+    @cached_property
+    def shift_route(self) -> ShiftRoute:
+        return route_shift(self._layout)
+
+    def is_loaders_mask(self, mask: Tensor) -> bool:
+        """The device is read only where the script has written to the mask or made another."""
+        if mask.data_ptr() == self._mask.data_ptr() and self._mask._version == self._mask_version:
+            return True
+        return np.array_equal(mask.detach().float().cpu().numpy(), self._loaded_mask[None])
 
     def supervised_rows(self, also: Tensor | None = None) -> tuple[np.ndarray, Tensor]:
         """The rows whose loss may count, and their mask [1, rows]. `also` is a mask that the script gave the model.

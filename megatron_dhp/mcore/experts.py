@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from megatron_dhp.errors import DHPError
 from megatron_dhp.mcore import older_core
 from megatron_dhp.mcore.attention import PackSequences, PlannedPack
+from megatron_dhp.mcore.layers import blocks_of, layers_of
 from megatron_dhp.mcore.patching import Call, Hook, Patches
 
 
@@ -37,9 +38,9 @@ def prepare_experts(config: TransformerConfig, language_models: Sequence[GPTMode
     if config.expert_tensor_parallel_size != config.tensor_model_parallel_size:
         _require_own_reduction(config, language_models)
     patches.apply([*_HOOKS, *older_core.ROUTER_HOOKS])
-    for model in language_models:
-        model.decoder.register_forward_pre_hook(_mask_padding, with_kwargs=True)
-        for layer in model.decoder.layers:
+    for block in (block for model in language_models for block in blocks_of(model)):
+        block.register_forward_pre_hook(_mask_padding, with_kwargs=True)
+        for layer in layers_of(block):
             for router in (module for module in layer.modules() if isinstance(module, TopKRouter)):
                 layer.register_forward_pre_hook(partial(_note_pack, router), with_kwargs=True)
                 layer.register_forward_hook(partial(_note_pack_again_in_backward, router))
@@ -106,7 +107,7 @@ def _balance(
         if group.size() > 1:
             dist.all_reduce(counts, group=group)
     load = counts * (experts / router.topk) / sequences.tokens[:, None]
-    return _attach(router, probs, name, weight, (scores.float() * load[of_row]).sum(dim=1))
+    return _attach(router, probs, name, weight / _repeats(router), (scores.float() * load[of_row]).sum(dim=1))
 
 
 def _route(
@@ -127,6 +128,12 @@ def _z_loss(
     return _attach(router, logits, "z_loss", weight, logits.float().logsumexp(dim=1).square())
 
 
+def _repeats(router: TopKRouter) -> int:
+    """How often one pass runs it. Megatron divides a balance loss by that, and of the z-loss only what it logs."""
+    repeated = getattr(router, "is_mtp_layer", False) and router.config.mtp_use_repeated_layer
+    return router.config.mtp_num_layers if repeated else 1
+
+
 def _sequences_at(router: TopKRouter) -> tuple[PackSequences, Tensor]:
     """The pack's sequences, and that of each row which reaches this router."""
     if (sequences := _pack_at[router].sequences) is None:
@@ -137,11 +144,13 @@ def _sequences_at(router: TopKRouter) -> tuple[PackSequences, Tensor]:
 def _attach(router: TopKRouter, carrier: Tensor, name: str, weight: float, by_row: Tensor) -> Tensor:
     """Has backward through `carrier` take in these rows' losses, and logs their mean over the step's sequences."""
     sequences, of_row = _sequences_at(router)
-    by_row = by_row.masked_fill(of_row == 0, 0)
+    by_row, config, layer = by_row.masked_fill(of_row == 0, 0), router.config, router.layer_number
+    if getattr(router, "is_mtp_layer", False):  # it is logged after the decoder's
+        layer = router._get_metric_layer_number()
     # The log sums over `tp_cp_group`, and then takes the mean over replicas and the micro-batches that the host counts.
     parts = get_num_microbatches() * router.tp_dp_cp_group.size() // router.tp_cp_group.size()
-    share = (by_row.detach() / sequences.tokens[of_row]).sum() * (parts / sequences.in_step)
-    older_core.log_router_loss(name, share, router.layer_number, router.config.num_layers, router.tp_cp_group)
+    share = (by_row.detach() / sequences.tokens[of_row]).sum() * (parts / sequences.in_step / _repeats(router))
+    older_core.log_router_loss(name, share, layer, config.num_layers + (config.mtp_num_layers or 0), router.tp_cp_group)
     return MoEAuxLossAutoScaler.apply(carrier, weight * by_row.sum())  # divided later by the step's tokens
 
 

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from megatron_dhp.batch.routing import FrameRoute
+from megatron_dhp.batch.shifting import ShiftRoute
 from megatron_dhp.runtime.device import upload
 from megatron_dhp.runtime.groups import GroupView
 
@@ -17,10 +19,18 @@ def place_features(features: Tensor, route: FrameRoute, group: GroupView) -> Ten
     Every member must call it and use the result, so that all of them enter the backward exchange.
     """
     if group.size() > 1:
-        ordered = features.index_select(0, upload(route.send_order, features.device))
-        features = _Exchange.apply(ordered, route.send_counts, route.receive_counts, group)
-    rows = features.new_zeros(len(route.is_vision), *features.shape[1:])
-    return rows.index_copy_(0, upload(route.receive_rows, features.device), features)
+        return move_rows(features, route, len(route.is_vision), group)
+    return _place(features, route.receive_rows, len(route.is_vision))
+
+
+def move_rows(values: Tensor, route: FrameRoute | ShiftRoute, rows: int, group: GroupView) -> Tensor:
+    """Sends values [any, ...] along a route, and returns this member's [rows, ...]."""
+    ordered = values.index_select(0, upload(route.send_order, values.device))
+    return _place(_Exchange.apply(ordered, route.send_counts, route.receive_counts, group), route.receive_rows, rows)
+
+
+def _place(values: Tensor, places: np.ndarray, rows: int) -> Tensor:
+    return values.new_zeros(rows, *values.shape[1:]).index_copy_(0, upload(places, values.device), values)
 
 
 class _Exchange(torch.autograd.Function):

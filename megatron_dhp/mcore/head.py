@@ -27,10 +27,10 @@ _VOCABULARY_PARTS = 8  # a 16-bit product is added to the fp32 gradient in parts
 def use_supervised_head(language_models: Sequence[GPTModel], patches: Patches) -> None:
     """Makes these models skip the logits of unsupervised rows whenever a planned micro-batch asks them for losses."""
     for model in language_models:
-        if model.post_process and hasattr(model, "_postprocess"):
-            patches.set(model, "_postprocess", partial(_postprocess, SupervisedHead(model), model._postprocess))
-        elif model.post_process:  # a `HybridModel`
-            patches.set(model, "forward", partial(_forward_hybrid, SupervisedHead(model), model.forward))
+        if model.post_process:
+            name = "_postprocess" if hasattr(model, "_postprocess") else "forward"  # the latter in a `HybridModel`
+            ending = _hand_in_losses if name == "forward" or model.config.mtp_num_layers else _postprocess
+            patches.set(model, name, partial(ending, SupervisedHead(model), getattr(model, name)))
 
 
 def why_full_logits(model: GPTModel) -> str | None:
@@ -59,8 +59,8 @@ def _postprocess(head: "SupervisedHead", original: Callable[..., Tensor], *args:
     return head.losses(given["hidden_states"], given["labels"], given.get("loss_mask"), batch)
 
 
-def _forward_hybrid(head: "SupervisedHead", original: Callable[..., Tensor], *args: object, **given: Any) -> Tensor:
-    """A `HybridModel` has no last step to replace, but takes one from its caller."""
+def _hand_in_losses(head: "SupervisedHead", original: Callable[..., Tensor], *args: object, **given: Any) -> Tensor:
+    """For a method that does more than the output layer, but takes that from its caller."""
     if (batch := _batch_that_wants_losses(head.model, given)) is None:
         return original(*args, **given)
 
@@ -104,6 +104,12 @@ class SupervisedHead:
     def losses(self, hidden: Tensor, labels: Tensor, loss_mask: Tensor | None, batch: DeviceBatch) -> Tensor:
         """[1, rows], zero where nothing is supervised, from the decoder's output [rows or a TP share, 1, hidden]."""
         supervised, mask = batch.supervised_rows(loss_mask)
+        return self.losses_at(supervised, hidden, labels, mask, batch)
+
+    def losses_at(
+        self, supervised: np.ndarray, hidden: Tensor, labels: Tensor, mask: Tensor, batch: DeviceBatch
+    ) -> Tensor:
+        """Likewise on these rows, whose losses backward is expected to weigh by `mask`."""
         rows = upload(supervised, hidden.device)
         targets = _Targets(rows, labels[0, rows], mask[0, rows].float(), batch.rows, batch.uses_all_parameters)
         hidden = self._gather(hidden[:, 0], supervised, rows)

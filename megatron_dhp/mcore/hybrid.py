@@ -6,6 +6,7 @@ from megatron.core.transformer.transformer_block import TransformerBlock
 from torch import nn
 
 from megatron_dhp.errors import DHPError
+from megatron_dhp.mcore.layers import blocks_of
 from megatron_dhp.mcore.patching import Patches
 
 
@@ -20,4 +21,5 @@ def prepare_hybrids(language_models: Sequence[nn.Module], patches: Patches) -> N
                 "same layers as a GPTModel, with --experimental-attention-variant and --linear-attention-freq."
             )
         # All layers take one layout, so no rows move between them. Core would ask for a group of TP x CP to do that.
-        patches.set(model.decoder, "_resolve_runtime_cp_layout", lambda pack: (getattr(pack, "cp_group", None), None))
+        for stack in blocks_of(model):
+            patches.set(stack, "_resolve_runtime_cp_layout", lambda pack: (getattr(pack, "cp_group", None), None))

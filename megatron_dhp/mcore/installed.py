@@ -23,6 +23,15 @@ def require_megatron() -> tuple[int, int, int]:
     return version
 
 
+def require_core(oldest: tuple[int, ...], feature: str) -> None:
+    """For a feature that follows plans only through parts of Megatron that older versions lack."""
+    if (version := require_megatron()) < oldest:
+        raise DHPError(
+            f"DHP trains {feature} only on megatron-core {dotted(oldest)} or newer, and this is {dotted(version)}: "
+            "upgrade it, or train without DHP."
+        )
+
+
 def dotted(version: tuple[int, ...]) -> str:
     return ".".join(map(str, version))
 

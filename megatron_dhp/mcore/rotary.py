@@ -6,6 +6,7 @@ decoder is given an angle for each row, and the pack keeps its `thd` format, by 
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 
 from megatron_dhp.errors import DHPError
 from megatron_dhp.mcore.attention import PlannedPack
+from megatron_dhp.mcore.layers import blocks_of
 from megatron_dhp.mcore.patching import Call, Hook, Patches, is_hooked
 
 
@@ -28,20 +30,26 @@ def rotate_by_row(language_models: Sequence[GPTModel], patches: Patches) -> None
     """Makes these models take their rotary angles from a planned pack's positions, whatever the group."""
     patches.apply([_HOOK])
     for model in language_models:
-        model.decoder.register_forward_pre_hook(_select_angles, with_kwargs=True)
+        for block in blocks_of(model):
+            block.register_forward_pre_hook(_select_angles, with_kwargs=True)
         if isinstance(tables := getattr(model, "rotary_pos_emb", None), nn.Module):
-            tables.register_forward_pre_hook(_share_tables, with_kwargs=True)
+            tables.register_forward_pre_hook(share_tables, with_kwargs=True)
+
+
+def require_rotation_by_row(layers: ModuleType) -> None:
+    """`layers` is the module of Megatron whose attention is about to run."""
+    if not is_hooked(layers.apply_rotary_pos_emb, _HOOK):
+        raise DHPError(
+            "Megatron's apply_rotary_pos_emb was replaced after training began, so rows would get wrong positions: "
+            "replace it before the model is built."
+        )
 
 
 def _select_angles(decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
     pack, table = kwargs.get("packed_seq_params"), kwargs.get("rotary_pos_emb")
     if not isinstance(pack, PlannedPack):
         return None
-    if not is_hooked(attention.apply_rotary_pos_emb, _HOOK):
-        raise DHPError(
-            "Megatron's apply_rotary_pos_emb was replaced after training began, so rows would get wrong positions: "
-            "replace it before the model is built."
-        )
+    require_rotation_by_row(attention)
     angles: Tensor | tuple[Tensor, ...] | None = pack.angles
     if angles is None and table is not None:
         rows = (..., pack.positions, *[slice(None)] * 3)  # of [length, 1, 1, dim], which Gemma 3 stacks two of
@@ -66,7 +74,7 @@ def _rotate(
     return original(t.unsqueeze(1), freqs, config, None, *args, **kwargs).squeeze(1)
 
 
-def _share_tables(tables: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+def share_tables(tables: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
     """Asks for a few lengths only, and for no group: Megatron caches a table for each that it meets."""
     if not kwargs.get("packed_seq") or not args or torch.is_tensor(args[0]):
         return None

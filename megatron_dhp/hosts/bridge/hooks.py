@@ -42,6 +42,12 @@ HOOKS = (
         "makes stock gated delta nets follow plans",
     ),
     Hook(
+        "megatron.core.transformer.multi_latent_attention:MultiLatentAttention.__init__",
+        during_run(handlers.build_attention),
+        "it builds its core attention a second time",
+        ("config", "submodules", "layer_number", "attn_mask_type", "attention_type"),
+    ),
+    Hook(
         "megatron.core.transformer.attention:Attention.__init__",
         during_run(handlers.build_attention),
         "builds the language model with DHP's attention",

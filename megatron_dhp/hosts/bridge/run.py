@@ -23,12 +23,14 @@ from megatron.core.utils import get_model_config, unwrap_model
 
 from megatron_dhp.config.dhp import DHPConfig
 from megatron_dhp.engine.communicators import Communicators
-from megatron_dhp.engine.model import ForwardStep, HostModel, ModelChunk, model_shape
+from megatron_dhp.engine.model import ForwardStep, HostModel, ModelChunk, language_model_of, model_shape
 from megatron_dhp.errors import DHPError
 from megatron_dhp.hosts.bridge import qwen3_vl
 from megatron_dhp.hosts.run import TrainingRun
 from megatron_dhp.mcore.attention import DHPAttention
 from megatron_dhp.mcore.delta_net import GatedDeltaNet
+from megatron_dhp.mcore.latent import is_stock_latent_attention
+from megatron_dhp.mcore.layers import blocks_of, layers_of
 from megatron_dhp.mcore.patching import temporarily
 
 
@@ -68,14 +70,15 @@ def check_model(chunk: ModelChunk) -> None:
         )
     if type(model) is GPTModel and model.position_embedding_type == "mrope":
         raise DHPError("a GPT model with mrope takes its positions by the static group: set dhp.enabled=false.")
-    for layer in model.decoder.layers:
+    if type(model) is Qwen3VLModel and model.config.mtp_num_layers:
+        raise DHPError("Qwen3-VL's multi-token prediction shifts tokens by its own rule: set model.mtp_num_layers=0.")
+    for layer in (layer for block in blocks_of(language_model_of(chunk)) for layer in layers_of(block)):
         attention = getattr(layer, "self_attention", layer)
         if type(attention) in (GatedDeltaNet, IdentityOp):  # the latter in a hybrid's MLP layers
             continue
         core = getattr(attention, "core_attention", attention)
-        if type(attention) not in (SelfAttention, Gemma3SelfAttention, Qwen3VLSelfAttention) or not isinstance(
-            core, DHPAttention
-        ):
+        is_plain = type(attention) in (SelfAttention, Gemma3SelfAttention, Qwen3VLSelfAttention)
+        if not (is_plain or is_stock_latent_attention(attention)) or not isinstance(core, DHPAttention):
             raise DHPError(
                 f"layer {layer.layer_number} has {type(attention).__name__} over {type(core).__name__}, and DHP "
                 "stands in only for Megatron's stock causal attention and gated delta net: set dhp.enabled=false."

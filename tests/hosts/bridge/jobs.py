@@ -13,6 +13,7 @@ from megatron.bridge.data.collators.sequence import prepare_sequence_batch
 from megatron.bridge.data.sft_processing import PromptCompletionSFTPreprocessingConfig
 from megatron.bridge.models.gpt.gpt_builder import GPTModelConfig
 from megatron.bridge.models.gpt_provider import GPTModelProvider, local_layer_spec
+from megatron.bridge.models.mla_provider import MLAModelProvider
 from megatron.bridge.models.qwen_vl import qwen3_vl_step
 from megatron.bridge.models.qwen_vl.qwen3_vl_provider import Qwen3VLModelProvider
 from megatron.bridge.models.transformer_config import TransformerConfig
@@ -23,6 +24,7 @@ from megatron.bridge.training.callbacks import CallbackManager
 from megatron.bridge.training.pretrain import pretrain
 from megatron.bridge.training.utils.pg_utils import get_pg_collection
 from megatron.bridge.training.utils.visual_inputs import GenericVisualInputs
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.tokenizers.text.libraries.null_tokenizer import NullTokenizer
 from transformers.models.qwen3_vl.configuration_qwen3_vl import Qwen3VLVisionConfig
 
@@ -30,11 +32,14 @@ from megatron_dhp.bridge import enable
 from megatron_dhp.hosts.bridge import cpu
 from tests.delta_nets import stand_in_for_fla
 from tests.hosts.bridge.stand_ins import local_gemma_layer, use_local_layers
+from tests.latent_attention import stand_in_for_the_engines_attention
 from tests.recomputing import vary_recompute
 
 VOCABULARY, LONGEST, BATCH, STEPS = 128, 96, 6, 4
 START, END, IMAGE, VIDEO = 120, 121, 122, 123
 LENGTHS = (70, 9, 5, 23, 3, 12, 41)
+# Weighed by the main loss's tokens, Megatron's own gradients do not depend on its micro-batches.
+PREDICTING = dict(mtp_num_layers=1, mtp_loss_scaling_factor=2.0, mtp_normalize_loss_by_main_tokens=True)
 STEP_FUNCTIONS = {"gpt": gpt_step.forward_step, "vlm": vlm_step.forward_step, "qwen": qwen3_vl_step.forward_step}
 
 
@@ -139,6 +144,8 @@ def qwen3_5(kind):
         )  # fmt: skip
     model = AutoBridge.from_hf_config(source).get_model_config()
     model.layernorm_zero_centered_gamma = model.cross_entropy_loss_fusion = False
+    for name, value in PREDICTING.items():
+        setattr(model, name, value)
     model.moe_router_load_balancing_type, model.moe_aux_loss_coeff = "none", 0.0
     model.seq_length, model.calculate_per_token_loss, model.pipeline_dtype = LONGEST, True, torch.float32
     return model
@@ -178,6 +185,18 @@ def tiny_config(family):
         model = qwen3_5(family.removesuffix("3.5"))
     elif family in ("gpt_oss", "gemma3_text"):
         model = windowed(family)
+    elif family == "deepseek":
+        latent = dict(q_lora_rank=12, kv_lora_rank=8, qk_head_dim=8, qk_pos_emb_head_dim=4, v_head_dim=6)
+        model = MLAModelProvider(
+            **language | dict(num_layers=2, num_query_groups=4, rope_type="rope", rotary_scaling_factor=1.0),
+            **latent,
+            **PREDICTING,
+            position_embedding_type="rope",
+            transformer_layer_spec=lambda config: get_gpt_layer_local_spec(
+                qk_layernorm=True, multi_latent_attention=True, normalization="RMSNorm"
+            ),
+            qk_layernorm=True,
+        )
     elif family == "qwen":
         tower = Qwen3VLVisionConfig(
             depth=2, deepstack_visual_indexes=[0, 1], hidden_size=16, intermediate_size=32, num_heads=2, patch_size=2,
@@ -267,6 +286,8 @@ def train(family, step, settings, dhp=True):
     if dhp:
         enable(config, "dhp.cpu=true", *(f"{key}={json.dumps(value)}" for key, value in settings.items()))
     else:
+        if family == "deepseek":
+            stand_in_for_the_engines_attention()
         cpu.enable(config)
         stand_in_for_fla()
         for key, value in settings.items():

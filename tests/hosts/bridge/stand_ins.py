@@ -86,6 +86,7 @@ def use_local_layers():
     from megatron.bridge.models.qwen_vl.modelling_qwen3_vl import model
     from megatron.bridge.peft import utils
     from megatron.core import tensor_parallel
+    from megatron.core.models.gpt import gpt_layer_specs
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
     from megatron.core.transformer.enums import AttnMaskType
     from megatron.core.transformer.torch_norm import WrappedTorchNorm
@@ -103,6 +104,10 @@ def use_local_layers():
 
     qwen3_vl_provider.get_gpt_layer_with_transformer_engine_spec = language_layer
     model.get_vit_layer_with_transformer_engine_spec = tower_layer
+    predicting = gpt_layer_specs.get_gpt_mtp_block_spec
+    gpt_layer_specs.get_gpt_mtp_block_spec = lambda *args, use_transformer_engine, **more: predicting(
+        *args, False, **more
+    )
     utils.HAVE_TE = False  # PEFT takes Megatron's placeholders for the real classes
     model.TENorm = WrappedTorchNorm
     hybrid.hybrid_stack_spec = local_hybrid_stack(hybrid.hybrid_stack_spec)

@@ -127,7 +127,7 @@ def test_qwen3_vl_in_a_pipeline_with_a_frozen_tower(train, reference):
 def test_qwen3_5_with_vision_and_overlap(train, reference):
     run = train(3, "qwen3.5", "qwen", OVERLAP | AUTO | {"ddp.bucket_size": 100, "dhp.max_tokens_per_rank": 40})
     assert_same(run, reference("qwen3.5"))
-    assert (1, 3) in run["shapes"] and "on supervised rows only" in run["output"]
+    assert (1, 3) in run["shapes"] and "on supervised rows only" in run["output"] and "mtp_1 loss" in run["output"]
 
 
 def test_qwen3_5_with_experts_in_a_pipeline(train, reference):
@@ -146,6 +146,13 @@ def test_gemma_3(train, reference):
     run = train(2, "gemma3_text", "gpt", AUTO | {"dhp.max_tokens_per_rank": 40})
     assert_same(run, reference("gemma3_text"))
     assert len(run["shapes"]) > 1 and run["second passes"]
+
+
+def test_latent_attention_and_prediction_with_recompute_on_all_to_alls(train, reference):
+    layout = {"model.context_parallel_size": 2, "dhp.max_tokens_per_rank": 20, "dhp.a2a_size": 2}
+    run = train(4, "deepseek", "gpt", RECOMPUTE | OVERLAP | layout)
+    assert_same(run, reference("deepseek"))
+    assert (2, 2) in run["shapes"] and "mtp_1 loss" in run["output"]
 
 
 def test_lora_on_a_builders_model(train, reference):

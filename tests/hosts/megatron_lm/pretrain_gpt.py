@@ -145,7 +145,10 @@ def forward_step(data_iterator, model):
         bounds, longest = batch["cu_seqlens"][0], int(batch["max_seqlen"])
         params = PackedSeqParams("thd", bounds, bounds, max_seqlen_q=longest, max_seqlen_kv=longest)
     inputs = [batch[key] for key in ("tokens", "position_ids", "attention_mask")]
-    return model(*inputs, labels=batch["labels"], packed_seq_params=params), partial(loss_func, batch["loss_mask"])
+    mask = {"loss_mask": batch["loss_mask"]} if get_args().mtp_num_layers else {}
+    return model(*inputs, labels=batch["labels"], packed_seq_params=params, **mask), partial(
+        loss_func, batch["loss_mask"]
+    )
 
 
 def main(datasets=datasets_provider, model=model_provider, step=forward_step, extra_arguments=None):
