@@ -210,6 +210,8 @@ def hosts_of(checkpoint: Checkpoint) -> tuple[str, ...]:
     except DHPError:
         if checkpoint.model_type in _HOSTS_OF_WINDOWED and not checkpoint.text.get("use_bidirectional_attention"):
             return _HOSTS_OF_WINDOWED[checkpoint.model_type]
+        if checkpoint.model_type in ("deepseek_v2", "deepseek_v3"):  # without that rank Bridge has a class of its own
+            return (PRETRAIN_GPT, BRIDGE) if checkpoint.text.get("q_lora_rank") else (PRETRAIN_GPT,)
         _require_plain_attention(checkpoint.text)
         if checkpoint.text is not checkpoint.config or checkpoint.vision or checkpoint.config.get("is_encoder_decoder"):
             raise

@@ -209,6 +209,7 @@ def test_simulate_reads_a_manifest_and_its_index(tmp_path, capsys):
 TEXT = {"num_hidden_layers": 4, "hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 8}
 TEXT |= {"vocab_size": 1000}
 VISION = {"depth": 2, "hidden_size": 64, "intermediate_size": 128, "patch_size": 16, "spatial_merge_size": 2}
+LATENT = {"q_lora_rank": 64, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 32}
 HYBRID = {**TEXT, "linear_num_key_heads": 16, "layer_types": ["linear_attention"] * 3 + ["full_attention"]}
 
 
@@ -221,7 +222,8 @@ HYBRID = {**TEXT, "linear_num_key_heads": 16, "layer_types": ["linear_attention"
             ["vlm.py", "gpt.py", "Bridge"],
             None,
         ),
-        ({**TEXT, "model_type": "deepseek_v3", "kv_lora_rank": 64}, [], "multi-latent attention"),
+        ({**TEXT, **LATENT, "model_type": "deepseek_v3"}, ["gpt.py", "Bridge"], None),
+        ({**TEXT, **LATENT, "model_type": "deepseek_v32"}, [], "multi-latent attention"),
         ({"model_type": "qwen3_5", "text_config": HYBRID, "vision_config": VISION}, ["vlm.py", "Bridge"], None),
         ({"model_type": "qwen3_vl_moe", "text_config": TEXT, "vision_config": VISION}, ["vlm.py"], None),
         (
