@@ -48,6 +48,11 @@ MIXED_CASES = {
     "delta": (*with_deltas(SHAPE, "GGG*", 4, 16), [Pack(256), Pack(256, 3), Pack(256, 3, 1, 4), *MANY]),
     "deep-delta": (*with_deltas(HALF, "GGG*" * 3, 4, 32), [Pack(128, 2), Pack(128, 2, 1, 12)]),
     "large-states": (*with_deltas(HALF, "*GGG", 2, 128), [Pack(256, 2), Pack(256, 2, 1, 1), Pack(256, 2, 1, 4), *MANY]),
+    "windows": (
+        replace(SHAPE, mixers="W*W", window=32, kv_heads=4),
+        {"window_size": (31, 0), "window_attn_skip_freq": 2},
+        [Pack(128, 3), Pack(128, 8, 1, 3, samples=16)],
+    ),
     "gated": (replace(HALF, heads=16, gated_attention=True), {"attention_output_gate": True}, ENDS),
     "shared-experts": (
         replace(SHAPE, moe_top_k=4, moe_ffn_hidden=16, shared_ffn_hidden=128, mlps="-EE"),

@@ -62,7 +62,8 @@ def micro_batch(pool, model, mask, ranks=None, samples=1, **shape):
     problem = Problem(ranks=pool.size, max_tokens_per_rank=64, kv_heads=2, cost=estimate_cost(sizes, "cpu"))
     share = SampleShare(len(mask), (), rows_of(columns, group, pool.rank))
     batch = build_micro_batch(group, RankPosition(pool.rank), problem, [share] * samples, None)
-    kernel = select_kernel(device=pool.device, dtype=model.config.params_dtype, head_dim=model.config.kv_channels)
+    workload = dict(dtype=model.config.params_dtype, head_dim=model.config.kv_channels)
+    kernel = select_kernel(device=pool.device, windows=bool(model.config.window_size), **workload)
     return DeviceBatch(batch, Sequences(SizeTable.checked([[len(mask)]] * samples)), pool, kernel)
 
 

@@ -79,10 +79,10 @@ def compare(scenario: Scenario, steps: Sequence[SizeTable], *, with_schedulers: 
         )
         return Comparison(results, None, notes)
 
-    if heads := max(job.split_heads for job in theirs):
+    if (freest := max(theirs, key=lambda job: job.split_heads)).split_heads:
         notes.append(
-            f"Megatron splits the heads of delta nets and of layers with a window, so its CP size must divide {heads} "
-            "(fewer under TP); DHP's groups may have any size"
+            "Megatron splits the heads of delta nets and of layers with a window, so under TP "
+            f"{freest.setup.tensor_parallel} its CP size must divide {freest.split_heads}; DHP's groups have any size"
         )
     found = {"paper": peers.run_paper(theirs, steps, largest)}
     if with_schedulers and peers.megatron_schedulers() is None:
