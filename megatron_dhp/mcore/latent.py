@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import torch
+from megatron.core import tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig, multi_latent_attention
 from megatron.core.transformer.multi_latent_attention import MultiLatentAttention
@@ -52,5 +54,23 @@ def _project(
     def by_row(tables: nn.Module, inputs: object, made: Tensor | tuple[Tensor, float]) -> Tensor | tuple[Tensor, float]:
         return (made[0][pack.positions], made[1]) if isinstance(made, tuple) else made[pack.positions]  # YaRN scales
 
-    with layer.rotary_pos_emb.register_forward_hook(by_row):
-        return original(*args, **kwargs)
+    config, widths = layer.config, []
+    projection = getattr(layer, "linear_qkv_down_proj", None) or layer.linear_kv_down_proj
+    whole = config.kv_lora_rank + config.qk_pos_emb_head_dim
+    whole += config.q_lora_rank if hasattr(layer, "linear_qkv_down_proj") else 0
+    with (
+        layer.rotary_pos_emb.register_forward_hook(by_row),
+        projection.register_forward_hook(lambda module, inputs, made: widths.append(made[0].shape[-1])),
+    ):
+        query, key, *others = original(*args, **kwargs)
+    # Megatron sums this gradient itself only under sequence parallelism, with a down projection that TP does not cut.
+    if layer.tp_group.size() > 1 and not (config.sequence_parallel and widths == [whole]):
+        key = _summing_rotary_gradient(layer, key)
+    return query, key, *others
+
+
+def _summing_rotary_gradient(layer: MultiLatentAttention, key: Tensor) -> Tensor:
+    """All heads share the keys' rotary part, so its gradient is a sum over TP."""
+    own, shared = key.split([layer.config.qk_head_dim, layer.config.qk_pos_emb_head_dim], dim=-1)
+    summed = tensor_parallel.copy_to_tensor_model_parallel_region(shared[..., :1, :], layer.tp_group)
+    return torch.cat([own, summed.expand_as(shared)], dim=-1)

@@ -102,6 +102,12 @@ def test_latent_attention_and_two_depths_of_prediction_in_a_pipeline(compare):
     assert {1, 3} <= compare(DEEPSEEK, plain_latent, model, 3, 6, layout).degrees()
 
 
+def test_latent_attention_under_tensor_parallelism(compare):
+    """Megatron's own gradient norm is 0.7% off here."""
+    layout = "--tensor-model-parallel-size 2 --sequence-parallel --dhp-max-tokens-per-rank 96"
+    compare(DEEPSEEK, plain_latent, f"{LATENT} --mtp-num-layers 2", 2, 2, layout)
+
+
 def test_a_hybrids_repeated_prediction_with_experts_under_sequence_parallelism(compare):
     model = """
         --hybrid-layer-pattern G-*E/*E/*E --mtp-use-repeated-layer --num-experts 4 --moe-router-topk 2
