@@ -260,7 +260,9 @@ class Activations:
             depths = shape.prediction_layers
             kept += (1 + depths) * (self._stream * self._norm + 2 * shape.hidden * width)  # any row may be supervised
             kept += (1 + depths) * shape.full_logits * shape.vocab / shape.tensor_parallel * (width + FP32_BYTES)
-            kept += depths * (self._layer(shape.last_kind) + 2 * self._stream * self._norm + 4 * shape.hidden * width)
+            kept += depths * (
+                self._layer(shape.prediction_kind) + 2 * self._stream * self._norm + 4 * shape.hidden * width
+            )
         return kept
 
     def _patch(self, vision: VisionShape) -> _Use:

@@ -109,7 +109,7 @@ def estimate_cost(shape: ModelShape, device: str) -> CostModel:
     rates, tp, vision = DEVICES[device], shape.tensor_parallel, shape.vision
     flops, forwards, backwards = _flops(shape, rates), *_passes(shape)
     # A causal forward is 2 FLOPs for each pair of tokens and channel; a fused backward is 2.5 times that.
-    depths, last = shape.prediction_layers, shape.last_kind.mixer
+    depths, last = shape.prediction_layers, shape.prediction_kind.mixer
     full, windowed = (shape.layers_with(mixer) + depths * (last == mixer) for mixer in (FULL, WINDOWED))
     attention, windows = (count * shape.heads * shape.head_dim * (2 * forwards + 5) for count in (full, windowed))
     head_bytes = shape.head_dim * shape.bytes_per_value
@@ -168,7 +168,9 @@ def token_seconds(shape: ModelShape, device: str, *, with_output_layer: bool = F
     """A row's matrix products and their traffic between TP ranks, forward and backward."""
     forwards, backwards = _passes(shape)
     weights = shape.layers * shape.layer_weights * (forwards + backwards)
-    weights += shape.prediction_layers * (shape.weights_of(shape.last_kind) + 2 * shape.hidden**2) * (1 + backwards)
+    weights += (
+        shape.prediction_layers * (shape.weights_of(shape.prediction_kind) + 2 * shape.hidden**2) * (1 + backwards)
+    )
     weights += with_output_layer * shape.embedding_weights * (1 + backwards)
     return _layer_seconds(shape, DEVICES[device], weights, forwards + 1)
 

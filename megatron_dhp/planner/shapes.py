@@ -163,8 +163,10 @@ class ModelShape:
         return dict(Counter(map(self.kind_of, range(self.layers))))
 
     @property
-    def last_kind(self) -> LayerKind:
-        return self.kind_of(self.layers - 1)
+    def prediction_kind(self) -> LayerKind:
+        """A depth of multi-token prediction is taken to repeat the model's last mixer and its last MLP."""
+        last = self.kind_of(self.layers - 1)
+        return LayerKind(self.mixers.rstrip(ABSENT)[-1:] or last.mixer, self.mlps.rstrip(ABSENT)[-1:] or last.mlp)
 
     def layers_with(self, *parts: str) -> int:
         """Those that have one of these mixers or MLPs."""

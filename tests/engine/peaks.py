@@ -51,8 +51,8 @@ def survey_gpt(cases, tp=1):
 
 def _gpt(shape: ModelShape, settings):
     from megatron.core.models.gpt import GPTModel
-    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-    from megatron.core.transformer import TransformerConfig
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec, get_gpt_mtp_block_spec
+    from megatron.core.transformer import MLATransformerConfig, TransformerConfig
     from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
     from megatron_dhp.engine.model import model_shape
@@ -60,13 +60,15 @@ def _gpt(shape: ModelShape, settings):
     from megatron_dhp.mcore.delta_net import delta_net_spec
     from megatron_dhp.mcore.experts import prepare_experts
     from megatron_dhp.mcore.head import use_supervised_head
+    from megatron_dhp.mcore.latent import prepare_latent_attention
+    from megatron_dhp.mcore.mtp import prepare_prediction
     from megatron_dhp.mcore.patching import Patches
     from megatron_dhp.mcore.recompute import recompute_by_plan
     from megatron_dhp.mcore.rotary import rotate_by_row
     from megatron_dhp.models.decoder import RMSNorm
 
     defaults = dict(hidden_dropout=0, attention_dropout=0, add_bias_linear=False, qk_layernorm=True)
-    config = TransformerConfig(
+    config = (MLATransformerConfig if shape.latent else TransformerConfig)(
         **defaults | settings,
         num_layers=shape.layers,
         hidden_size=shape.hidden,
@@ -85,11 +87,12 @@ def _gpt(shape: ModelShape, settings):
 
     def layer_of(kind):
         experts = config.num_moe_experts if kind.mlp == "E" else None
-        layer = with_dhp_attention(get_gpt_layer_local_spec(num_experts=experts, normalization="RMSNorm"))
+        options = dict(normalization="RMSNorm", multi_latent_attention=bool(shape.latent))
+        layer = with_dhp_attention(get_gpt_layer_local_spec(num_experts=experts, **options))
         parts, attention = layer.submodules, layer.submodules.self_attention.submodules
         parts.input_layernorm = parts.pre_mlp_layernorm = RMSNorm
         if config.qk_layernorm:
-            attention.q_layernorm = attention.k_layernorm = RMSNorm
+            attention.q_layernorm = attention.k_layernorm = attention.kv_layernorm = RMSNorm
         if kind.mixer == "G":
             projections = dict(in_proj=attention.linear_qkv, out_proj=attention.linear_proj)
             parts.self_attention = delta_net_spec(**projections, out_norm=RMSNorm)
@@ -97,8 +100,12 @@ def _gpt(shape: ModelShape, settings):
 
     spec = TransformerBlockSubmodules([layer_of(shape.kind_of(layer)) for layer in range(shape.layers)], RMSNorm)
     options = dict(share_embeddings_and_output_weights=True, position_embedding_type="rope")
+    if shape.prediction_layers:
+        options["mtp_block_spec"] = get_gpt_mtp_block_spec(config, spec, False)
     model, patches = GPTModel(config, spec, shape.vocab, 4096, **options).to(config.params_dtype), Patches("Megatron")
     rotate_by_row([model], patches)
+    prepare_latent_attention([model], patches)
+    prepare_prediction([model], patches)
     prepare_experts(config, [model], patches)
     recompute_by_plan([model], patches)
     if not shape.full_logits:
@@ -109,7 +116,7 @@ def _gpt(shape: ModelShape, settings):
 def _run(model, pool, pack):
     mask, shape = np.ones(pack.rows * pack.degree // pack.samples), dict(list(pack._asdict().items())[2:])
     batch = small_models.micro_batch(pool, model, mask, tuple(range(pack.degree)), **shape)
-    small_models.forward(model, batch).sum().backward()
+    small_models.forward(model, batch, loss_mask=batch.by_key["loss_mask"]).sum().backward()
 
 
 def survey_job(packs):

@@ -31,6 +31,7 @@ def test_a_hybrid_has_the_weights_of_the_same_blocks_in_a_gpt_model():
     halves = TransformerConfig(**SIZES | SPARSE | DELTAS | {"num_layers": 8})
     hybrid = with_hybrid_pattern(model_shape(halves, 64), halves, "G-*E|GE*E")
     assert (hybrid.mixers, hybrid.mlps) == ("G.*.G.*.", ".-.E.E.E")
+    assert hybrid.prediction_kind == ("*", "E")
     assert 2 * hybrid.layer_weights == model_shape(blocks, 64).layer_weights
 
 

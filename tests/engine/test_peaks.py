@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 from functools import partial
+from importlib.metadata import version
 
 import pytest
 from torch.nn.functional import silu
 
 from megatron_dhp.planner import ModelShape
-from megatron_dhp.planner.shapes import DeltaShape
+from megatron_dhp.planner.shapes import DeltaShape, LatentShape
 from tests import ranks
 from tests.engine.peaks import Pack, survey_gpt, survey_job
 from tests.finetune.conftest import checkpoint, manifest  # noqa: F401
@@ -74,6 +75,17 @@ def test_over_lengths_shapes_groups_and_recompute_counts():
 
 def test_with_layers_of_several_kinds():
     check(ranks.run(survey_gpt, 1, MIXED_CASES)[0], least=0.35)
+
+
+@pytest.mark.skipif(version("megatron-core").startswith("0.17."), reason="DHP refuses these layers on this core")
+def test_with_latent_attention_and_prediction_layers():
+    latent = LatentShape(query_rank=48, kv_rank=32, rotary_dim=8, value_dim=16)
+    sizes = {"q_lora_rank": 48, "kv_lora_rank": 32, "qk_head_dim": 16, "qk_pos_emb_head_dim": 8, "v_head_dim": 16}
+    cases = {
+        "latent": (replace(SHAPE, heads=8, kv_heads=8, head_dim=24, latent=latent), sizes, [*ENDS, *GROUPS[1:4]]),
+        "predicting": (replace(SHAPE, prediction_layers=2, vocab=2048), {"mtp_num_layers": 2}, [Pack(8), *ENDS]),
+    }
+    check(ranks.run(survey_gpt, 1, cases)[0], least=0.35)
 
 
 def test_under_tensor_parallelism():

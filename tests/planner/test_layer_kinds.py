@@ -119,7 +119,7 @@ def test_adapters_cost_more_than_a_frozen_model_and_less_than_a_trained_one():
 def test_adapted_channels_give_the_weights_of_an_adapter_on_every_product():
     shape = load_model("qwen3-vl-8b").shape
     products = [(4096, 4096)] * 2 + [(4096, 1024)] * 2 + [(4096, 12288)] * 3
-    assert shape.adapted_channels(shape.last_kind) == sum(map(sum, products))
+    assert shape.adapted_channels(shape.kind_of(0)) == sum(map(sum, products))
 
 
 def test_a_profile_keeps_the_layers_and_is_refused_for_others(tmp_path):
