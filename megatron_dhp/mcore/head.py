@@ -42,12 +42,18 @@ def why_full_logits(model: GPTModel) -> str | None:
         return f"its output layer is a {type(layer).__name__} of its own"
     if layer._forward_hooks:
         return "a hook reads its logits"
+    if not all(map(is_megatrons, layer._forward_pre_hooks.values())):
+        return "a hook reads its output layer's input"
     if layer.gather_output and layer.tp_group.size() > 1:
         return "it gathers its logits over TP"
     if model.config.enable_autocast or getattr(layer, "output_dtype", None) not in (None, model.config.params_dtype):
         return "its logits have another type than its weights"
     ending = "_postprocess" if hasattr(model, "_postprocess") else "forward"
-    for name, method in {ending: getattr(type(model), ending), "its loss": model.compute_language_model_loss}.items():
+    for name, method in (
+        (ending, getattr(type(model), ending)),
+        ("_postprocess", vars(model).get("_postprocess", _postprocess)),  # on this model alone
+        ("its loss", model.compute_language_model_loss),
+    ):
         if not is_megatrons(method):
             return f"the script has replaced {name}"
     return None
@@ -196,6 +202,7 @@ class _ChunkedLosses(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(hidden, weight)
         ctx.head, ctx.targets, ctx.formed = head, targets, None
+        ctx.main_grad = getattr(weight, "main_grad", None)
         ctx.expected = targets.weights * head.loss_scale
         losses = torch.zeros(1, targets.of_rows, dtype=torch.float32, device=hidden.device)
         if len(hidden):
@@ -230,4 +237,10 @@ class _ChunkedLosses(torch.autograd.Function):
             _, gradients = head.run_chunks(
                 hidden, weight.detach(), targets.labels, row_weights, ctx.needs_input_grad[:2]
             )
-        return *gradients, None, None, None
+        of_hidden, of_weight = gradients
+        fused = head.model.output_layer.gradient_accumulation_fusion
+        if fused and ctx.main_grad is not None and of_weight is not None:
+            # Once the layer itself has run in a step, as for logits, Megatron drops what autograd brings this weight.
+            ctx.main_grad.add_(of_weight)
+            of_weight = of_weight.zero_() if targets.needs_gradient else None
+        return of_hidden, of_weight, None, None, None

@@ -43,8 +43,8 @@ def why_not_repeatable(model: GPTModel) -> str | None:
         for module in layer.modules():
             if not is_megatrons(module.forward):
                 return f"layer {layer.layer_number} has a {type(module).__name__} of the script's own"
-            hooks = () if module is layer else module._forward_hooks.values()  # the layer's own run once
-            if not all(map(is_megatrons, hooks)):
+            hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+            if module is not layer and not all(map(is_megatrons, hooks)):  # the layer's own run once
                 return f"a hook reads the {type(module).__name__} of layer {layer.layer_number}"
     return None
 

@@ -1,5 +1,8 @@
 """The output layer on supervised rows, against Megatron's own on all rows."""
 
+from types import SimpleNamespace
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -112,11 +115,51 @@ def assert_other_heads_are_left_alone(pool):
     assert torch.equal(forward(model, batch), forward(build(kind=Smoothed), batch))
 
 
+def assert_a_scripts_changes_to_the_hidden_states_count(pool):
+    from megatron_dhp.mcore.head import why_full_logits
+
+    model, stock = with_head(build()), build()
+    for each in (model, stock):
+        each.output_layer.register_forward_pre_hook(lambda layer, args: (args[0] / 2,))
+    batch = micro_batch(pool, model, MASKS["all"])
+    torch.testing.assert_close(forward(model, batch), forward(stock, batch))
+    model = build()
+    model._postprocess = lambda **given: 2 * type(model)._postprocess(model, **given)
+    assert "replaced _postprocess" in why_full_logits(model)
+
+
+def assert_losses_and_logits_add_up_under_fused_accumulation(pool):
+    from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+    from megatron.core.tensor_parallel import layers
+
+    def accumulate(inputs, of_outputs, total):  # Apex's kernel
+        total.add_(of_outputs.flatten(0, -2).T @ inputs.flatten(0, -2))
+
+    def gradient(model, overlap):
+        model.output_layer.gradient_accumulation_fusion = True
+        settings = DistributedDataParallelConfig(overlap_grad_reduce=overlap)
+        replica = DistributedDataParallel(model.config, settings, model)
+        batch = micro_batch(pool, model, MASKS["weighted"])
+        batch.uses_all_parameters = overlap
+        with replica.no_sync():
+            for also_logits in (False, True, False):
+                loss = (forward(model, batch) * batch.loss_mask).sum()
+                (loss + forward(model, batch, labels=None).square().mean() if also_logits else loss).backward()
+        return (model.embedding.word_embeddings if tied else model.output_layer).weight.main_grad
+
+    kernels = SimpleNamespace(wgrad_gemm_accum_fp32=accumulate)
+    with mock.patch.object(layers, "fused_weight_gradient_mlp_cuda", kernels, create=True):
+        for tied, overlap in ((False, False), (False, True), (True, False), (True, True)):
+            found, expected = gradient(with_head(build(tied=tied)), overlap), gradient(build(tied=tied), overlap)
+            assert (found - expected).norm() <= 1e-4 * expected.norm(), (tied, overlap)
+
+
 def cases():
     pool = join(tp=2)
     assert_like_megatron(pool)
     assert_like_megatron(pool, sequence_parallel=True, tied=True)
     pool = join()
+    assert_losses_and_logits_add_up_under_fused_accumulation(pool)
     if pool.rank == 0:
         assert_like_megatron(pool, use_mup=True, mup_base_hidden_size=8)
         assert_like_megatron(pool, 0.03, params_dtype=torch.bfloat16)
@@ -124,6 +167,7 @@ def cases():
         assert_three_products_a_supervised_row(pool)
         assert_a_scripts_masks_count(pool)
         assert_other_heads_are_left_alone(pool)
+        assert_a_scripts_changes_to_the_hidden_states_count(pool)
 
 
 def test_losses_and_gradients_are_megatrons_for_less_work():

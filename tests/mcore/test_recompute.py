@@ -74,6 +74,8 @@ def assert_a_scripts_own_layers_are_noticed():
     assert "layer 3 has a Gate" in why_not_repeatable(model)
     model.decoder.layers[1].mlp.register_forward_hook(lambda *_: None)
     assert "a hook reads the MLP of layer 2" in why_not_repeatable(model)
+    model.decoder.layers[0].mlp.register_forward_pre_hook(lambda *_: None)
+    assert "a hook reads the MLP of layer 1" in why_not_repeatable(model)
 
 
 def cases():
