@@ -73,9 +73,10 @@ class Products(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if function.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm, torch.ops.aten.addmm_):
             left, right = args[-2:]
+            is_thin = min(len(left), *right.shape) <= 4 * RANK  # as those of up to four fused adapters are
             if {left.untyped_storage().data_ptr(), right.untyped_storage().data_ptr()} & self.storages:
                 self.seen["with weights"] += 1
-            elif len(right) > 4 * RANK and frozenset((len(left), right.shape[1])) in self.shapes:
+            elif not is_thin and frozenset((len(left), right.shape[1])) in self.shapes:
                 self.seen["of frozen"] += 1
         return function(*args, **kwargs or {})
 
@@ -109,7 +110,9 @@ def observe(start, *others):
 
     def first_step(forward_step, data, chunks, optimizer, *args, **kwargs):
         training.train_step = train_step
-        with Products([p for chunk in chunks for p in chunk.parameters()], seen):
+        # Megatron's router forms its small gradient even if frozen, and drops it.
+        weights = [p for chunk in chunks for name, p in chunk.named_parameters() if ".router." not in name]
+        with Products(weights, seen):
             result = train_step(forward_step, data, chunks, optimizer, *args, **kwargs)
         seen["stray"] = sum(p.grad is not None for chunk in chunks for p in chunk.parameters() if not p.requires_grad)
         seen["optimized"] = sum(p.numel() for group in optimizer.param_groups for p in group["params"])
@@ -189,3 +192,18 @@ def test_some_modules_of_fused_products_behind_fused_norms(with_peft, checkpoint
     assert all(seen["others"][0] for seen in run.values), "the layers were not built from the engine's spec"
     assert_only_adapters_learn_as_pefts(run, reference)
     assert_same_training(run.steps, reference.steps)
+
+
+def test_delta_nets_gated_attention_and_shared_experts(with_peft, checkpoint, manifest, tmp_path):
+    base = checkpoint("qwen3_5_moe")
+    reference = with_peft(base, r".*language_model.*(_attn|shared_expert)\.\w*proj\w*", 2)
+    flags = [*LORA, *TP2, SP, "--expert-model-parallel-size", 2, *OVERLAP, *recomputing.AUTO.split()]
+    flags += ["--dhp-solver", "static", "--dhp-static-degree", 2, "--save", tmp_path / "saved"]
+    run = train(
+        4,
+        flags_for(base, manifest, tmp_path / "log", *flags, steps=2),
+        partial(reference.spy, recomputing.vary_recompute),
+    )
+    assert_only_adapters_learn_as_pefts(run, reference)
+    assert_same_training(run.steps, reference.steps)
+    assert read_parameters(tmp_path / "saved/iter_0000002").keys() == reference.gradients.keys()
