@@ -211,11 +211,13 @@ def infinite_losses(length):
 
     forward = TransformerBlock.forward
 
-    def spoil(*args, **kwargs):
+    def spoil(self, *args, **kwargs):
+        if not self.post_process:
+            return forward(self, *args, **kwargs)
         batch = require_batch()
         sequences = batch.pack.sequences
         spoilt = (batch.loss_mask == 0) | (sequences.tokens[sequences.of_row] == length)
-        return forward(*args, **kwargs) + torch.where(spoilt.T[..., None], torch.inf, 0)
+        return forward(self, *args, **kwargs) + torch.where(spoilt.T[..., None], torch.inf, 0)
 
     TransformerBlock.forward = spoil
 
