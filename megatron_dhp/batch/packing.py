@@ -10,7 +10,7 @@ import torch
 from megatron_dhp.batch.routing import FrameRoute, route_frames
 from megatron_dhp.batch.sample import Frame, Sample
 from megatron_dhp.planner import Group, Problem
-from megatron_dhp.runtime.layout import PackLayout
+from megatron_dhp.runtime.layout import PackLayout, starts_of
 
 Columns: TypeAlias = Mapping[str, np.ndarray]  # a value for each token, on the last axis, under Megatron's batch keys
 _FILLER_TOKENS = 2
@@ -70,6 +70,12 @@ class MicroBatch:
     recompute: int = 0  # layers of the whole model
     one_exchange: bool = False
     step_mask_sums: tuple[float, ...] = ()  # over the whole step, after 0, 1, ... shifts: for multi-token prediction
+
+    @property
+    def position_of_row(self) -> np.ndarray:
+        """Where each row lies within its sample; 0 for padding."""
+        source, starts = self.layout.source(), starts_of(np.array(self.layout.lengths))
+        return np.where(source < 0, 0, source - starts[np.searchsorted(starts, source, side="right") - 1])
 
     def without_loss_on(self, samples: Collection[int]) -> "MicroBatch":
         mask = self.columns["loss_mask"].copy()

@@ -45,12 +45,18 @@ class StepPlanner:
     position: RankPosition
     keeps_sequences_whole: bool = False  # a loss that couples a sequence's documents needs them in one group
 
-    def plan(self, sizes: SizeTable, names: Sequence[str], continues: Sequence[bool] = ()) -> Step:
-        """The step without its micro-batches. It is a function of the sizes, so all ranks arrive at the same."""
+    def plan(
+        self, sizes: SizeTable, names: Sequence[str], continues: Sequence[bool] = (), coupled: Sequence[bool] = ()
+    ) -> Step:
+        """The step without its micro-batches. It is a function of the sizes, so all ranks arrive at the same.
+
+        `coupled` says of each sample whether one loss joins it to the sample before, so that they share a group.
+        """
         sequences = Sequences(sizes, continues)
-        if self.keeps_sequences_whole:
-            first_names = [names[number] for number in sequences.first_samples.tolist()]
-            plan = sequences.plan_of_samples(solve(self.problem, sequences.sizes, self.solver, first_names))
+        if any(coupled) or self.keeps_sequences_whole:
+            units = Sequences(sizes, coupled) if any(coupled) else sequences
+            first_names = [names[number] for number in units.first_samples.tolist()]
+            plan = units.plan_of_samples(solve(self.problem, units.sizes, self.solver, first_names))
         else:
             plan = solve(self.problem, sizes, self.solver, names)
         return Step(

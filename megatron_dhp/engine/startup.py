@@ -60,6 +60,7 @@ def start_engine(
     delta_nets = delta_nets_in(model.chunks)
     chosen = communicators.gather(communicators.together(lambda: {str(net.choose_kernel()) for net in delta_nets}))
     config, model, saved = prepare_savings(config, communicators, model, patches)
+    model = replace(model, shape=_shape_as_built(communicators, model))
     problem, notes = _pose_problem(config, communicators, model, data, kernel)
     if config.calibrate_only:
         _end_job(communicators, notes)
@@ -89,7 +90,8 @@ def start_engine(
     )
     return Engine(
         communicators=communicators,
-        problem=problem,
+        planner=planner,
+        shape=model.shape,
         kernel=kernel,
         sources=data.sources,
         log=log,
@@ -131,7 +133,6 @@ def _pose_problem(
     config: DHPConfig, communicators: Communicators, model: HostModel, data: TrainingData, kernel: BlockKernel
 ) -> tuple[Problem, list[str]]:
     """The problem, and lines for the log. All pools must make one plan, so what ranks see is merged over the job."""
-    model = replace(model, shape=_shape_as_built(communicators, model))
     device, shape, given = profiles.device_name(communicators), model.shape, config.max_tokens_per_rank
     entry = match_device(device)[0]
     parallelism, memory = _parallelism(config, communicators, model), least_memory(model, communicators)

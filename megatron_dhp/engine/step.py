@@ -12,7 +12,7 @@ from torch import Tensor
 from megatron_dhp.batch.packing import MicroBatch
 from megatron_dhp.batch.sequences import Sequences
 from megatron_dhp.batch.shifting import shifted_mask_sums
-from megatron_dhp.batch.steps import Step, StepSource
+from megatron_dhp.batch.steps import Step, StepPlanner, StepSource
 from megatron_dhp.engine.communicators import Communicators
 from megatron_dhp.engine.console import say
 from megatron_dhp.engine.faults import MaskedSamples, RejectedLossError, RowLosses, describe_failed_step, screen_losses
@@ -21,7 +21,7 @@ from megatron_dhp.engine.step_log import StepLog, StepRecord
 from megatron_dhp.errors import DHPError
 from megatron_dhp.mcore.device_batch import DeviceBatch
 from megatron_dhp.mcore.patching import Patches
-from megatron_dhp.planner import Problem
+from megatron_dhp.planner import ModelShape
 from megatron_dhp.runtime.device import synchronize
 from megatron_dhp.runtime.groups import RankPool
 from megatron_dhp.runtime.kernels import BlockKernel
@@ -36,7 +36,8 @@ class Engine:
     """Runs the steps of one model. `start_engine` builds it."""
 
     communicators: Communicators
-    problem: Problem
+    planner: StepPlanner
+    shape: ModelShape
     kernel: BlockKernel
     sources: Mapping[str, StepSource]  # by split, and open
     log: StepLog

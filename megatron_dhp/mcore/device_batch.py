@@ -37,7 +37,7 @@ class DeviceBatch:
         self.pack.padding, self.pack.recompute = tensors["padding_mask"][0], batch.recompute
         of_row, tokens = sequences.in_pack(batch.samples, batch.sample_of_row)
         self.pack.sequences = PackSequences(upload(of_row, pool.device), upload(tokens, pool.device), len(sequences))
-        self.sample_of_row = batch.sample_of_row
+        self.on_host, self.sample_of_row = batch, batch.sample_of_row
         self.route, self.pixels, self.frames = batch.route, batch.pixels, batch.frames
         self.rows, self.uses_all_parameters = batch.layout.rows, batch.uses_all_parameters
         self._layout, self.step_mask_sums = batch.layout, batch.step_mask_sums

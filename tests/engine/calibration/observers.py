@@ -21,7 +21,7 @@ def briefly(ranks_per_node=None):
 
     def record(*args):
         engine = start(*args)
-        seen["problem"] = engine.problem
+        seen["problem"] = engine.planner.problem
         return engine
 
     hosts.start_engine = record
