@@ -15,8 +15,9 @@ from megatron_dhp.batch.routing import deal_frames, kind_of
 from megatron_dhp.batch.sample import Frame
 from megatron_dhp.batch.steps import Step, StepPlanner
 from megatron_dhp.data.loaders.adapters import LoadedSample
-from megatron_dhp.errors import DHPError
-from megatron_dhp.planner import Group, Plan, SampleSize
+from megatron_dhp.data.loaders.thread import ReadAheadThread
+from megatron_dhp.errors import DHPError, describe_failure
+from megatron_dhp.planner import Group, Plan, SampleSize, SizeTable
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,33 @@ def check_columns(headers: Sequence[SampleHeader]) -> None:
             f"{first.name} has the columns {first.columns}, but {other.name} has {other.columns}: samples share "
             "packs, so give all of them the same columns, with the same leading axes and types."
         )
+
+
+def deliver(
+    planner: StepPlanner,
+    thread: ReadAheadThread,
+    headers: Sequence[SampleHeader],
+    held: Mapping[int, LoadedSample],
+    positions: Sequence[RankPosition],
+    coupled: Sequence[bool] = (),
+) -> Step:
+    """Plans a step and sends the samples `held` here to their ranks. All ranks call it, within a task of `thread`."""
+    outgoing: Mapping[int, SampleParts | DHPError]
+    try:
+        sizes = SizeTable(np.array([header.size for header in headers], np.int64))
+        names, continues = [header.name for header in headers], [header.continues for header in headers]
+        step = planner.plan(sizes, names, continues, coupled)
+        outgoing = parts_by_rank(step.plan, headers, held, positions)
+    except Exception as error:
+        failure = error if isinstance(error, DHPError) else DHPError(describe_failure(error))
+        outgoing = dict.fromkeys(range(thread.size), failure)
+    received = SampleParts()
+    for message in thread.exchange(outgoing).values():
+        if isinstance(message, DHPError):
+            raise message
+        received.rows |= message.rows
+        received.pixels |= message.pixels
+    return pack_received(planner, step, headers, received)
 
 
 def parts_by_rank(

@@ -6,15 +6,13 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypedDict
 
-import numpy as np
-
 from megatron_dhp.batch.packing import RankPosition
 from megatron_dhp.batch.steps import Step, StepPlanner
 from megatron_dhp.data.loaders.adapters import Adapter, LoadedSample, megatron_samples
-from megatron_dhp.data.loaders.delivery import SampleHeader, SampleParts, check_columns, pack_received, parts_by_rank
+from megatron_dhp.data.loaders.delivery import SampleHeader, check_columns, deliver
 from megatron_dhp.data.loaders.thread import ReadAheadThread
 from megatron_dhp.errors import DHPError, describe_failure
-from megatron_dhp.planner import Problem, SizeTable
+from megatron_dhp.planner import Problem
 
 STATE_VERSION = 1
 
@@ -143,20 +141,7 @@ class LoaderSteps:
             except Exception as error:
                 self._failure = describe_failure(error)
         headers, held, positions = self._gather(planner.position, places)
-        outgoing: Mapping[int, SampleParts | str]
-        try:
-            sizes = SizeTable(np.array([header.size for header in headers], np.int64))
-            step = planner.plan(sizes, [header.name for header in headers], [header.continues for header in headers])
-            outgoing = parts_by_rank(step.plan, headers, held, positions)
-        except Exception as error:
-            outgoing = dict.fromkeys(range(self._thread.size), describe_failure(error))
-        received = SampleParts()
-        for message in self._thread.exchange(outgoing).values():
-            if isinstance(message, str):
-                raise DHPError(message)
-            received.rows |= message.rows
-            received.pixels |= message.pixels
-        return pack_received(planner, step, headers, received)
+        return deliver(planner, self._thread, headers, held, positions)
 
     def _read(self, places: range, running: int) -> None:
         """Reads the items at `places`. The state for the step at `running` is kept, as that may yet be saved."""
