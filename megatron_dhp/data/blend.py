@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from reprlib import repr as brief
 from typing import NamedTuple
 
+from megatron_dhp.data.rows.reading import Reading
 from megatron_dhp.data.rows.values import Fields, fields_of, quantity, truth
 from megatron_dhp.data.settings import DataSettings
 from megatron_dhp.errors import DHPError
@@ -21,7 +22,7 @@ class Manifest(NamedTuple):
     path: str
     root: str  # where its relative media paths start
     repeats: float = 1  # how often it counts in its meta file's blend; below 1, the share of its rows that is used
-    most_tiles: int | None = None  # for the images of a row together
+    reading: Reading = Reading()
 
 
 def check_weights(blend: Sequence[tuple[float | None, str]]) -> None:
@@ -39,13 +40,14 @@ def manifests_of(path: str, settings: DataSettings, has_tiles: bool) -> list[Man
     given_root = settings.media_root and os.path.abspath(os.path.expanduser(settings.media_root))
     if given_root and not os.path.isdir(given_root):
         raise DHPError(f"--media-root {settings.media_root} is not a folder")
+    reading = Reading(pairs=settings.objective == "dpo")
     entries = _meta_entries(path)
     if entries is None:
-        return [Manifest(path, given_root or os.path.abspath(os.path.dirname(path)))]
+        return [Manifest(path, given_root or os.path.abspath(os.path.dirname(path)), reading=reading)]
     manifests = []
     for name, entry in entries.items():
         try:
-            manifests.append(_listed_manifest(entry, os.path.dirname(path), given_root, has_tiles))
+            manifests.append(_listed_manifest(entry, os.path.dirname(path), given_root, reading, has_tiles))
         except DHPError as error:
             raise DHPError(f"{path}: in {brief(name)}, {error}") from None
     if not any(manifest.repeats for manifest in manifests):
@@ -72,7 +74,7 @@ def _meta_entries(path: str) -> dict[str, Fields] | None:
     return entries if any("annotation" in entry for entry in entries.values()) else None
 
 
-def _listed_manifest(entry: Fields, folder: str, given_root: str | None, has_tiles: bool) -> Manifest:
+def _listed_manifest(entry: Fields, folder: str, given_root: str | None, reading: Reading, has_tiles: bool) -> Manifest:
     if key := next((key for key in _UNFOLLOWED_KEYS if key in entry), None):
         raise DHPError(f'"{key}" cannot be followed: remove it, and use the flags or {", ".join(_META_KEYS)}')
     if truth(entry.get("data_augment", False)) is not False:
@@ -94,7 +96,8 @@ def _listed_manifest(entry: Fields, folder: str, given_root: str | None, has_til
     if not root and not given_root:
         roots = [os.path.abspath(bases[0])]
     root = _only("root", list(filter(os.path.isdir, roots)) or roots[:1])  # text needs none, and media are named
-    return Manifest(path, root, quantity("repeat_time", entry.get("repeat_time", 1)), int(tiles) if tiles else None)
+    repeats = quantity("repeat_time", entry.get("repeat_time", 1))
+    return Manifest(path, root, repeats, reading._replace(most_tiles=int(tiles) if tiles else None))
 
 
 def _only(key: str, paths: list[str]) -> str:

@@ -56,6 +56,7 @@ class Conversation:
     turns: list[Turn]
     extras: dict[str, Json] = field(default_factory=dict)  # the chat template's variables, such as tools
     document: str | None = None  # plain text in place of turns, which is supervised throughout
+    context: str = ""  # plain text before the document, which is not
 
     @property
     def media(self) -> list[Medium]:

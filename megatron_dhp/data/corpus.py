@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import chain, islice
@@ -16,6 +16,7 @@ from megatron_dhp.data.blend import check_weights, manifests_of
 from megatron_dhp.data.index.cache import open_index
 from megatron_dhp.data.index.source import Source
 from megatron_dhp.data.index.store import LENGTH_FIELDS
+from megatron_dhp.data.keys import frame_keys
 from megatron_dhp.data.order import stream_order
 from megatron_dhp.data.processors import Processor, VisionProcessor
 from megatron_dhp.data.selection import Limit, Selection, select
@@ -32,7 +33,10 @@ class BrokenMediaError(DHPError):
 
 
 class Corpus:
-    """The usable samples of all manifests, numbered through from 0. It survives a fork and a pickle."""
+    """The usable samples of all manifests, numbered through from 0. It survives a fork and a pickle.
+
+    In a corpus of `pairs`, sample 2p is the chosen side of pair p, and 2p + 1 the rejected one.
+    """
 
     def __init__(
         self, selections: Sequence[Selection], weights: Sequence[float], processor: Processor, limit_name: str
@@ -42,6 +46,9 @@ class Corpus:
         self._lengths = [len(selection.kept) for selection in selections]
         self._starts = np.cumsum([0, *self._lengths])
         self._opener = os.getpid()
+        self._sides = selections[0].source.sides
+        self.pairs = self._sides == 2
+        self.rows = len(self) // self._sides  # samples, or pairs: the places of the stream that an epoch takes
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -52,14 +59,32 @@ class Corpus:
 
     def size_table(self, indices: Sequence[int] | np.ndarray) -> SizeTable:
         """The whole sizes, with the counts of supervised tokens."""
-        wanted = np.asarray(indices, np.int64).reshape(-1)
-        if len(wanted) and not 0 <= wanted.min() <= wanted.max() < len(self):
-            raise IndexError(f"samples {wanted.min()} to {wanted.max()} of {len(self)}")
-        sizes = np.empty((len(wanted), len(SampleSize._fields)), np.int64)
-        for selection, start, end in zip(self._selections, self._starts, self._starts[1:], strict=False):
-            own = (start <= wanted) & (wanted < end)
-            sizes[own] = selection.sizes(selection.kept[wanted[own] - start])
+        sizes = np.empty((np.size(indices), len(SampleSize._fields)), np.int64)
+        for selection, places, rows in self._find_all(indices):
+            sizes[places] = selection.sizes(rows)
         return SizeTable(sizes)
+
+    def opening_keys(self, indices: Sequence[int] | np.ndarray) -> np.ndarray:
+        """uint64 [n], from the index alone: a filter for samples that may share a prefix. 0 shares with none.
+
+        Samples of one key have the same tokens and frames up to the end of their first medium. Where none comes before
+        the first answer, they have the same first 128 tokens, or the same shorter prompt. None of that is supervised.
+        """
+        keys = np.empty(np.size(indices), np.uint64)
+        for selection, places, rows in self._find_all(indices):
+            keys[places] = selection.opening_keys(rows)
+        return keys
+
+    def media_keys(self, index: int) -> list[Hashable]:
+        """For each of `sample(index).frames`, a key that is equal only for equal pixels. It opens no media."""
+        selection, row = self._find(index)
+        conversation, infos = selection.source.read(row)
+        shown = self.processor.show(conversation, infos, selection.frame_cap(row))
+        return [
+            key
+            for medium, info, one in zip(conversation.media, infos, shown, strict=True)
+            for key in frame_keys(medium, selection.source.root, info, one)
+        ]
 
     def name(self, index: int) -> str:
         selection, row = self._find(index)
@@ -115,8 +140,10 @@ class Corpus:
         return round(patches @ patches / patches.sum()) if len(patches) else 1
 
     def order(self, start: int, count: int, seed: int) -> np.ndarray:
-        """int64 [count]: the samples at these positions of the endless stream."""
-        return stream_order(self._lengths, self._weights, int(start), int(count), int(seed))
+        """int64: the samples at these positions of the endless stream. A pair takes one, and gives both sides."""
+        lengths = [length // self._sides for length in self._lengths]
+        rows = stream_order(lengths, self._weights, int(start), int(count), int(seed))
+        return (rows[:, None] * self._sides + np.arange(self._sides)).reshape(-1)
 
     def part(self, begin: float, end: float, name: str = "the part") -> Self:
         """The samples in this stretch, from 0 to 1, of each manifest. `name` is for the error if one has none."""
@@ -124,7 +151,7 @@ class Corpus:
         for part in parts:
             if not len(part.kept):
                 raise DHPError(
-                    f"{name} holds no usable sample of the {part.rows:,} in {part.source.manifest}: "
+                    f"{name} holds no usable sample of the {part.rows // self._sides:,} in {part.source.manifest}: "
                     "make it larger, or add samples"
                 )
         return type(self)(parts, self._weights, self.processor, self._limit_name)
@@ -148,7 +175,8 @@ class Corpus:
         lines = []
         for selection, weight in zip(self._selections, self._weights, strict=True):
             share = f", {weight / (sum(self._weights) or 1):.1%} of the stream" if len(self._selections) > 1 else ""
-            lines.append(f"{selection.source.manifest}: {len(selection.kept):,} samples{share}")
+            count = len(selection.kept) // self._sides
+            lines.append(f"{selection.source.manifest}: {count:,} {'pairs' if self.pairs else 'samples'}{share}")
             lines += ["  " + line for line in selection.describe(self._limit_name, left_out)]
         return lines
 
@@ -157,7 +185,8 @@ class Corpus:
         parts, limit_name = self._selections, self._limit_name
         stop_bad = settings.bad_samples == "stop"
         stop_long = settings.long_samples == "stop" or (stop_bad and settings.long_samples != "skip")
-        bad, long = sum(len(part.bad) for part in parts) * stop_bad, sum(len(part.long) for part in parts) * stop_long
+        bad = sum(len(part.bad) for part in parts) // self._sides * stop_bad
+        long = sum(len(part.long) for part in parts) // self._sides * stop_long
         if bad or long:
             found = chain.from_iterable(part.problems(limit_name, bad=stop_bad, long=stop_long) for part in parts)
             lines = list(islice(found, shown))
@@ -172,6 +201,15 @@ class Corpus:
             if not len(part.kept):
                 first = next(part.problems(limit_name), "it is empty")
                 raise DHPError(f"{part.source.manifest} has no usable sample ({first})")
+
+    def _find_all(self, indices: Sequence[int] | np.ndarray) -> Iterator[tuple[Selection, np.ndarray, np.ndarray]]:
+        """Each manifest, with the places among `indices` of its samples, and their rows in it."""
+        wanted = np.asarray(indices, np.int64).reshape(-1)
+        if len(wanted) and not 0 <= wanted.min() <= wanted.max() < len(self):
+            raise IndexError(f"samples {wanted.min()} to {wanted.max()} of {len(self)}")
+        for selection, start, end in zip(self._selections, self._starts, self._starts[1:], strict=False):
+            own = (start <= wanted) & (wanted < end)
+            yield selection, own, selection.kept[wanted[own] - start]
 
     def _find(self, index: int) -> tuple[Selection, int]:
         if not 0 <= index < len(self):

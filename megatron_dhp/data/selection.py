@@ -18,7 +18,8 @@ from megatron_dhp.errors import DHPError
 from megatron_dhp.outputs import OWN_FILE, write_output
 from megatron_dhp.planner.sizes import SampleSize, SizeTable
 
-Limit: TypeAlias = Callable[[np.ndarray], np.ndarray]  # sizes, as `Corpus.sizes` gives them, to bool [n]: which fit
+# Sizes, as `Corpus.sizes` gives them, to bool [n]: which fit. The two samples of a pair come together, in their order.
+Limit: TypeAlias = Callable[[np.ndarray], np.ndarray]
 
 _BLOCK = 2**16  # rows that a limit sees at once, which bounds its temporaries
 _SIZE = ("<i8", len(SampleSize._fields))
@@ -28,7 +29,7 @@ _THINNING = np.dtype([("frame_cap", "<i8"), ("fitting", *_SIZE), ("refused", *_S
 
 @dataclass(frozen=True)
 class Selection:
-    """The rows of one manifest, sorted into kinds. Each array of rows ascends."""
+    """The rows of one manifest, sorted into kinds. Each array of rows ascends, and holds pairs whole."""
 
     source: Source
     rows: int  # those that are used at all, from the first
@@ -47,9 +48,19 @@ class Selection:
             sizes.array[hit] = self.thinned_sizes[places[hit]]
         return sizes
 
+    def opening_keys(self, rows: np.ndarray) -> np.ndarray:
+        keys = self.source.index.column("openings")[rows].view(np.uint64)
+        if len(self.thinned):
+            places = np.searchsorted(self.thinned, rows).clip(max=len(self.thinned) - 1)
+            hit = (self.thinned[places] == rows) & (keys != 0)
+            keys[hit] += 2 * self.frame_caps[places[hit]].astype(np.uint64)  # keys are odd, so none becomes 0
+        return keys
+
     def part(self, begin: float, end: float) -> Self:
         """Cut by rows of the manifest, so that skipping a sample moves no other from one part to the next."""
-        first, last = np.searchsorted(self.kept, [round(share * self.rows) for share in (begin, end)])
+        sides = self.source.sides
+        edges = [round(share * (self.rows // sides)) * sides for share in (begin, end)]
+        first, last = np.searchsorted(self.kept, edges)
         return replace(self, kept=self.kept[first:last])
 
     def frame_cap(self, row: int) -> int | None:
@@ -58,9 +69,10 @@ class Selection:
 
     def problems(self, limit_name: str, *, bad: bool = True, long: bool = True) -> Iterator[str]:
         """A line for each row that is left out, with its place and the reason."""
-        index = self.source.index
-        for row in np.union1d(self.bad if bad else self.bad[:0], self.long if long else self.long[:0]).tolist():
-            size = SampleSize.of(index.sizes[row])
+        index, sides = self.source.index, self.source.sides
+        rows = np.union1d(self.bad if bad else self.bad[:0], self.long if long else self.long[:0])
+        for row in rows[::sides].tolist():
+            size = max(map(SampleSize.of, index.sizes[row : row + sides]))
             reason = index.details(row).get("error") or (
                 f"too long for {limit_name}: {size.tokens:,} tokens ({size.vision_tokens:,} of vision, from "
                 f"{size.patches:,} patches)"
@@ -84,7 +96,7 @@ class Selection:
             f"{left_out} as too long for {limit_name}": self.long,
             f"thinned to fit {limit_name}": self.thinned,
         }
-        notes = {text: (len(rows), rows[0]) for text, rows in groups.items() if len(rows)}
+        notes = {text: (len(rows) // self.source.sides, rows[0]) for text, rows in groups.items() if len(rows)}
         for text, (count, first) in {**notes, **self.source.index.header["notes"]}.items():
             yield f"{count:,} {text} (first: {self.source.name(first)})"
         if shrunk := sorted(self.source.index.header["shrunk"], key=lambda entry: entry[0] * entry[1]):
@@ -100,13 +112,14 @@ def select(
     source: Source, share: float, processor: Processor, settings: DataSettings, limit: Limit | None, progress: bool
 ) -> Selection:
     """Sorts the first `share` of the rows by whether they are sound and fit, and thins those that then would."""
-    sizes = source.index.sizes[: int(len(source.index) * share)]
+    sides = source.sides
+    sizes = source.index.sizes[: int(len(source.index) // sides * share) * sides]
     sound = sizes.any(axis=1)  # a bad row has no size
     usable = sound.copy()
     if limit is not None:
         for first in range(0, len(sizes), _BLOCK):
             rows = first + np.flatnonzero(sound[first : first + _BLOCK])
-            usable[rows] = _fits(limit, sizes[rows])
+            usable[rows] = _fits(limit, sizes[rows], sides)
     long = np.flatnonzero(sound & ~usable)
     table = np.zeros(len(long), _THINNING)
     if limit is not None and len(long) and settings.long_samples == "thin" and isinstance(processor, VisionProcessor):
@@ -118,8 +131,10 @@ def select(
     return Selection(source, len(sizes), kept, bad, long[~saved], long[saved], found["frame_cap"], thinned_sizes)
 
 
-def _fits(limit: Limit, sizes: np.ndarray) -> np.ndarray:
-    return np.asarray(limit(sizes[:, :LENGTH_FIELDS]), bool) if len(sizes) else np.empty(0, bool)
+def _fits(limit: Limit, sizes: np.ndarray, sides: int) -> np.ndarray:
+    """For each sample, whether all of its row fit."""
+    fits = np.asarray(limit(sizes[:, :LENGTH_FIELDS]), bool) if len(sizes) else np.empty(0, bool)
+    return fits.reshape(-1, sides).all(axis=1).repeat(sides)
 
 
 def _thin(
@@ -132,21 +147,21 @@ def _thin(
     table, stale = np.zeros(len(rows), _THINNING), np.ones(len(rows), bool)
     with suppress(OSError, ValueError):
         table = np.fromfile(path, _THINNING).reshape(table.shape)
-        stale = _fits(limit, table["refused"])
+        stale = _fits(limit, table["refused"], source.sides)
         thinned = table["frame_cap"] > 0
-        stale[thinned] |= ~_fits(limit, table["fitting"][thinned])
+        stale[thinned] |= ~_fits(limit, table["fitting"][thinned], source.sides)
     if stale.any():
         found = []
 
-        def search(chunk: list[int]) -> list[tuple[int, SampleSize, SampleSize]]:
+        def search(chunk: list[int]) -> list[list[tuple[int, SampleSize, SampleSize]]]:
             return [_most_frames(source, processor, limit, row) for row in chunk]
 
         with (
-            closing(map_in_chunks(search, iter(rows[stale].tolist()), workers, source.name)) as chunks,
-            progress_bar("thinning over-long videos", int(stale.sum()), progress) as bar,
+            closing(map_in_chunks(search, iter(rows[stale][:: source.sides].tolist()), workers, source.name)) as chunks,
+            progress_bar("thinning over-long videos", int(stale.sum()) // source.sides, progress) as bar,
         ):
             for _, results in chunks:
-                found += results
+                found += [side for result in results for side in result]
                 bar.update(len(results))
         table[stale] = found
         # The cache may be read-only.
@@ -156,16 +171,18 @@ def _thin(
 
 
 def _most_frames(
-    source: Source, processor: VisionProcessor, limit: Limit, row: int
-) -> tuple[int, SampleSize, SampleSize]:
-    conversation, infos = source.read(row)
-    cap, fitting, refused = 0, SampleSize(0), SampleSize.of(source.index.sizes[row])
-    low, high = processor.frame_caps(conversation, infos)
+    source: Source, processor: VisionProcessor, limit: Limit, first: int
+) -> list[tuple[int, SampleSize, SampleSize]]:
+    """A `_THINNING` for each sample of the record at this row. They have one cap, so that a pair sees the same."""
+    rows = range(first, first + source.sides)
+    samples = list(map(source.read, rows))
+    cap, fitting, refused = 0, [SampleSize(0)] * len(rows), [SampleSize.of(source.index.sizes[row]) for row in rows]
+    low, high = map(max, zip(*(processor.frame_caps(*sample) for sample in samples), strict=True))
     while low < high:
         middle = (low + high) // 2
-        (size,) = processor.measure([processor.draft(conversation, infos, middle)])
-        if _fits(limit, np.array([size], np.int64))[0]:
-            cap, fitting, low = middle, size, middle + 1
+        sizes = [each.size for each in processor.measure([processor.draft(*sample, middle) for sample in samples])]
+        if _fits(limit, np.array(sizes, np.int64), len(rows))[0]:
+            cap, fitting, low = middle, sizes, middle + 1
         else:
-            refused, high = size, middle
-    return cap, fitting, refused
+            refused, high = sizes, middle
+    return [(cap, *each) for each in zip(fitting, refused, strict=True)]

@@ -16,6 +16,9 @@ _Processes: TypeAlias = Annotated[int, Between(1, 1024)]
 class DataSettings(FlagSettings):
     """How manifests and media are read. Each field is a flag; None samples as the checkpoint's processor does."""
 
+    objective: Annotated[
+        Literal["sft", "dpo"], Help("sft learns each row's answers; dpo reads rows as preference pairs (default: sft)")
+    ] = "sft"
     media_root: Annotated[
         PathText | None, Help("where relative media paths start (default: the manifest's folder)", "DIR")
     ] = None

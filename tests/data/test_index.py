@@ -125,12 +125,12 @@ def test_an_index_that_is_damaged_or_of_another_version_is_built_again(images, q
 
 
 @pytest.mark.parametrize("cache", [".dhp-index", "chosen"])
-@pytest.mark.parametrize("writable", [True, False])
-def test_an_index_without_supervised_counts_gains_them(cache, writable, images, qwen, tmp_path, probed, monkeypatch):
+@pytest.mark.parametrize(("writable", "column"), [(True, "supervised"), (False, "supervised"), (True, "openings")])
+def test_an_index_without_a_later_column_gains_it(cache, writable, column, images, qwen, tmp_path, probed, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "own"))
     place = {"index_cache": tmp_path / cache} if cache == "chosen" else {}
     with monkeypatch.context() as patch:
-        patch.setattr(store, "COLUMNS", [name for name in store.COLUMNS if name != "supervised"])
+        patch.setattr(store, "COLUMNS", [name for name in store.COLUMNS if name != column])
         old = open_manifest(images, qwen, **place)
     (path,) = (tmp_path / cache).glob("*.index")
     stored = path.read_bytes()
@@ -139,7 +139,7 @@ def test_an_index_without_supervised_counts_gains_them(cache, writable, images, 
     probed.clear()
     new = open_manifest(images, qwen, **place)
     assert set(new.size_table(range(40)).supervised_tokens) == {len("This.") + 1}
-    assert new.fingerprint == old.fingerprint and probed == []
+    assert new.fingerprint == old.fingerprint and probed == [] and new.opening_keys(range(40)).all()
     assert (path.read_bytes() != stored) == writable
     monkeypatch.setattr("megatron_dhp.data.index.cache.build_index", None)  # once is enough
     assert open_manifest(images, qwen, **place).fingerprint == old.fingerprint

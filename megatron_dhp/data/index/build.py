@@ -17,11 +17,11 @@ import numpy as np
 from megatron_dhp.data.blend import Manifest
 from megatron_dhp.data.conversation import Conversation, Medium
 from megatron_dhp.data.index.store import COLUMNS, LENGTH_FIELDS, Details, IndexInputs, SizeIndex, Summary, write_index
+from megatron_dhp.data.keys import frame_keys, opening_key
 from megatron_dhp.data.manifest import Record, manifest_encoding, parse_record, record_digest, record_name, scan_records
 from megatron_dhp.data.media.files import MediaInfo, file_stamp
 from megatron_dhp.data.processors import Processor, VisionProcessor
 from megatron_dhp.data.processors.base import Draft
-from megatron_dhp.data.rows.layouts import read_conversation
 from megatron_dhp.data.workers import map_in_chunks, progress_bar
 from megatron_dhp.errors import DHPError
 from megatron_dhp.planner.sizes import SampleSize
@@ -29,6 +29,7 @@ from megatron_dhp.planner.sizes import SampleSize
 _NO_SIZE = SampleSize(0)
 _UNSURE = -2  # a stamp that no file has
 _RATE_TOLERANCE = 0.05  # 29.97 and 30 are the same rate
+_SAME_SIDES = "with the same answer on both sides, which teaches nothing"
 
 
 class _DamageError(DHPError):
@@ -37,10 +38,11 @@ class _DamageError(DHPError):
 
 @dataclass(slots=True)
 class _Row:
-    """What is found out about a record. It keeps 0 tokens if it is bad."""
+    """What is found out about a sample. It keeps 0 tokens if it is bad."""
 
     digest: int
     sizes: SampleSize = _NO_SIZE
+    opening: int = 0
     details: bytes = b""
     files: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
@@ -54,52 +56,80 @@ class _Row:
         self.keep({"error": str(error), "damage": True, "files": self.files} if is_damage else {"error": str(error)})
 
 
+def _fail(rows: list[_Row], error: DHPError) -> None:
+    """A pair is bad as a whole, and depends on the files of both its sides."""
+    files = {path: stamp for row in rows for path, stamp in row.files.items()}
+    for row in rows:
+        row.files, row.notes, row.shrunk, row.opening = files, [], [], 0
+        row.fail(error)
+
+
 class Sizer:
     """Sizes records. What an earlier index found out about a record's media is kept if the files are unchanged."""
 
     def __init__(self, processor: Processor, manifest: Manifest, earlier: SizeIndex | None, decode: bool) -> None:
         self._processor, self._earlier, self._decode = processor, earlier, decode
-        self._root, self._most_tiles = manifest.root, manifest.most_tiles
+        self._root, self.reading = manifest.root, manifest.reading
         digests = earlier.column("digests") if earlier else np.empty(0, np.int64)
-        self._earlier_rows = np.argsort(digests)
+        self._earlier_rows = np.argsort(digests, kind="stable")
         self._earlier_digests = digests[self._earlier_rows]
 
-    def __call__(self, records: list[Record]) -> list[_Row]:
+    def __call__(self, records: list[Record]) -> list[list[_Row]]:
         """Takes all records through one stage before the next, which is much faster than one record through all."""
-        rows = [_Row(record_digest(record.text)) for record in records]
+        found = [[_Row(record_digest(record.text)) for _ in range(self.reading.sides)] for record in records]
         read, drafted = [], []
-        for row, record in zip(rows, records, strict=True):
+        for rows, record in zip(found, records, strict=True):
             try:
-                read.append((row, read_conversation(parse_record(record.text), self._most_tiles)))
+                read.append((rows, self.reading.samples(parse_record(record.text))))
             except DHPError as error:
-                row.fail(error)
-        for row, conversation in read:
+                _fail(rows, error)
+        for rows, conversations in read:
             try:
-                drafted.append((row, self._draft(row, conversation)))
+                drafted += self._draft_record(rows, conversations)
             except DHPError as error:
-                row.fail(error)
-        for (row, _), sizes in zip(drafted, self._processor.measure([draft for _, draft in drafted]), strict=True):
-            row.sizes = sizes
-        return rows
+                _fail(rows, error)
+        for (row, _), measured in zip(drafted, self._processor.measure([draft for _, draft in drafted]), strict=True):
+            row.sizes = measured.size
+            row.opening = row.opening or opening_key(measured.opening)
+        return found
 
-    def _draft(self, row: _Row, conversation: Conversation) -> Draft:
+    def _draft_record(self, rows: list[_Row], conversations: list[Conversation]) -> list[tuple[_Row, Draft]]:
+        drafted, known = [], None
+        for side, (row, conversation) in enumerate(zip(rows, conversations, strict=True)):
+            infos: list[MediaInfo] = []
+            if media := conversation.media:
+                self._processor.check_media(conversation)
+                if known is not None and media == conversations[0].media:
+                    infos, row.files = known, rows[0].files
+                else:
+                    infos = self._remembered(row.digest, side, row.files) or self._probe(media, row.files)
+            drafted.append((row, self._draft(row, conversation, infos)))
+            known = infos
+        if len(rows) > 1:
+            same = [_SAME_SIDES] if conversations[0] == conversations[1] else []
+            rows[0].notes, rows[1].notes = list(dict.fromkeys(rows[0].notes + rows[1].notes + same)), []
+            rows[1].shrunk = [] if rows[1].files is rows[0].files else rows[1].shrunk
+        return drafted
+
+    def _draft(self, row: _Row, conversation: Conversation, infos: list[MediaInfo]) -> Draft:
         processor, media = self._processor, conversation.media
         if not media:
             return processor.draft(conversation, [])
-        processor.check_media(conversation)
-        infos = self._remembered(row.digest, row.files) or self._probe(media, row.files)
         pairs = list(zip(media, infos, strict=True))
         for pair in pairs:
             _check_stated_rate(*pair)
         draft = processor.draft(conversation, infos)
         row.keep({"files": row.files, "media": infos})
+        if (first := draft.first_medium) and (place := draft.stretches[0].find(first.text)) >= 0:
+            frames = frame_keys(media[0], self._root, infos[0], first)
+            row.opening = opening_key([draft.stretches[0][:place], first.text, first.views[-1].time, frames])
         if isinstance(processor, VisionProcessor):
             row.notes = list(dict.fromkeys(remark for pair in pairs for remark in processor.remarks(*pair)))
             row.shrunk = [size for pair in pairs if (size := processor.shrunk_to(*pair))]
         return draft
 
-    def _remembered(self, digest: int, files: dict[str, int]) -> list[MediaInfo]:
-        place = int(np.searchsorted(self._earlier_digests, digest))
+    def _remembered(self, digest: int, side: int, files: dict[str, int]) -> list[MediaInfo]:
+        place = int(np.searchsorted(self._earlier_digests, digest)) + side
         if self._earlier is None or digest not in self._earlier_digests[place : place + 1]:
             return []
         details = self._earlier.details(self._earlier_rows[place])
@@ -156,7 +186,7 @@ def build_index(manifest: str, target: Path, origin: IndexInputs, sizer: Sizer, 
     def place(record: Record) -> str:
         return record_name(manifest, record.line, record.entry)
 
-    digest, seen, done = hashlib.sha256(origin["processor"].encode()), set[str](), 0
+    digest, seen, done = hashlib.sha256((origin["processor"] + sizer.reading.digest).encode()), set[str](), 0
     notes: dict[str, list[int]] = {}  # the count of rows, and the first of them
     shrunk: dict[tuple[int, int], list[int]] = {}  # likewise, of videos
     changed, content = os.stat(manifest).st_ctime_ns, content_digest(manifest)
@@ -170,7 +200,9 @@ def build_index(manifest: str, target: Path, origin: IndexInputs, sizer: Sizer, 
         chunks = stack.enter_context(closing(sized))
         title = f"indexing {os.path.basename(manifest)}"
         progress = stack.enter_context(progress_bar(title, os.path.getsize(manifest), bar))
-        for records, rows in chunks:
+        for chunk, found in chunks:
+            records = [record for record in chunk for _ in range(sizer.reading.sides)]
+            rows = [row for own in found for row in own]
             fresh = {path: stamp for row in rows for path, stamp in row.files.items() if path not in seen}
             seen.update(fresh)
             columns = {
@@ -181,6 +213,7 @@ def build_index(manifest: str, target: Path, origin: IndexInputs, sizer: Sizer, 
                 "digests": [row.digest for row in rows],
                 "sizes": [row.sizes[:LENGTH_FIELDS] for row in rows],
                 "supervised": [row.sizes.supervised_tokens for row in rows],
+                "openings": [row.opening for row in rows],
                 "detail_ends": sections["details"].tell() + np.cumsum([len(row.details) for row in rows]),
                 "stamps": list(fresh.values()),
             }
@@ -203,6 +236,7 @@ def build_index(manifest: str, target: Path, origin: IndexInputs, sizer: Sizer, 
             "content": content,
             "encoding": manifest_encoding(manifest),
             "digest": digest.hexdigest(),
+            "reading": sizer.reading.digest,
             "notes": notes,
             "shrunk": [[*size, *counted] for size, counted in shrunk.items()],
         }

@@ -31,7 +31,8 @@ def open_index(
     decoders = [importlib.import_module(name).__version__ for name in ("av", "PIL") if processor.markers]
     origin = IndexInputs(rules=RULES, processor=processor.digest, manifest=file_stamp(str(path)), decoders=decoders)
     prefix = hashlib.sha256(os.fsencode(f"{path}\0{manifest.root}\0{VERSION}")).hexdigest()[:16]
-    name = f"{prefix}-{processor.digest[:16]}{f'-{manifest.most_tiles}' if manifest.most_tiles else ''}.index"
+    parts = (prefix, processor.digest[:16], manifest.reading.most_tiles, manifest.reading.digest)
+    name = "-".join(str(part) for part in parts if part) + ".index"
     folders, workers = _cache_folders(path, prefix, settings), settings.index_workers
     stamps = {folder: file_stamp(str(folder / name)) for folder in folders}
     open_if_true = partial(_open_if_true, manifest=str(path), origin=origin, check_media=check_media, workers=workers)
@@ -49,7 +50,7 @@ def open_index(
         built_meanwhile = not decode and file_stamp(str(folder / name)) != stamps[folder]
         if built_meanwhile and (index := open_if_true(folder / name)) is not None:
             return index
-        earlier = None if decode else _earlier_index([folder, *folders], name, prefix)
+        earlier = None if decode else _earlier_index([folder, *folders], name, prefix, manifest.reading.digest)
         sizer = Sizer(processor, manifest, earlier, decode)
         try:
             build_index(manifest.path, folder / name, origin, sizer, workers, progress)
@@ -78,13 +79,14 @@ def _first_writable(folders: list[Path]) -> Path:
     raise DHPError(f"cannot write an index to {' or '.join(map(str, folders))}: give a writable --index-cache")
 
 
-def _earlier_index(folders: list[Path], name: str, prefix: str) -> SizeIndex | None:
-    """Any index of the same manifest, since what it knows of the media holds under any processor.
+def _earlier_index(folders: list[Path], name: str, prefix: str, reading: str) -> SizeIndex | None:
+    """Any index of the same samples, since what it knows of the media holds under any processor.
 
     One that follows other rules still knows which files are damaged.
     """
     paths = [path for folder in folders for path in (folder / name, *sorted(folder.glob(f"{prefix}-*.index")))]
-    indexes = filter(None, map(SizeIndex.try_open, dict.fromkeys(paths)))
+    opened = filter(None, map(SizeIndex.try_open, dict.fromkeys(paths)))
+    indexes = (index for index in opened if index.header.get("reading", "") == reading)
     return min(indexes, key=lambda index: index.header.get("rules") != RULES, default=None)
 
 
@@ -101,7 +103,7 @@ def _open_if_true(
     index = SizeIndex.try_open(path)
     if (
         index is None
-        or not index.counts_supervised
+        or not index.has_every_column
         or any(index.header.get(key) != value for key, value in origin.items())
     ):
         return None

@@ -9,7 +9,6 @@ from megatron_dhp.data.conversation import Conversation
 from megatron_dhp.data.index.store import SizeIndex
 from megatron_dhp.data.manifest import parse_record, read_record, record_digest, record_name
 from megatron_dhp.data.media.files import MediaInfo, file_stamp
-from megatron_dhp.data.rows.layouts import read_conversation
 from megatron_dhp.errors import DHPError
 
 _CLOCK_SLACK = 1.0  # seconds by which a file system's clock may lag
@@ -20,14 +19,15 @@ class Source:
 
     def __init__(self, manifest: Manifest, index: SizeIndex) -> None:
         self.manifest, self.root, self.index = manifest.path, manifest.root, index
-        self._path, self._most_tiles = os.path.abspath(manifest.path), manifest.most_tiles
+        self._path, self._reading = os.path.abspath(manifest.path), manifest.reading
+        self.sides = manifest.reading.sides
         self._opened = time.time() - _CLOCK_SLACK
 
     def name(self, row: int) -> str:
         return record_name(self.manifest, self.index.column("lines")[row], self.index.column("entries")[row])
 
     def read(self, row: int) -> tuple[Conversation, list[MediaInfo]]:
-        return read_conversation(parse_record(self._text(row)), self._most_tiles), self.index.details(row)["media"]
+        return self._reading.samples(parse_record(self._text(row)))[row % self.sides], self.index.details(row)["media"]
 
     def refuse_replaced_media(self, row: int, *, unless_broken: bool = False) -> None:
         """Raises if other media stand where the row's were, since the plan has the sizes of the old ones.

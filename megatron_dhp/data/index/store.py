@@ -24,8 +24,19 @@ RULES = 2
 _MAGIC = b"megatron-dhp size index\n"
 _ALIGNMENT = 8
 _LONGEST_PATH = 2**16  # bytes, with room for the media root
-# All int64. One value a record, but for sizes those of `LENGTH_FIELDS`, and for stamps one a media file.
-COLUMNS = ("lines", "entries", "offsets", "lengths", "digests", "sizes", "supervised", "detail_ends", "stamps")
+# All int64. One value a sample, but for sizes those of `LENGTH_FIELDS`, and for stamps one a media file.
+COLUMNS = (
+    "lines",
+    "entries",
+    "offsets",
+    "lengths",
+    "digests",
+    "sizes",
+    "supervised",
+    "openings",
+    "detail_ends",
+    "stamps",
+)
 LENGTH_FIELDS = 3  # a size's first fields: tokens, vision tokens and patches
 
 
@@ -42,6 +53,7 @@ class Summary(IndexInputs):
     changed: int  # when the manifest last changed, by a clock that no program can set back
     content: str  # the digest of its bytes
     encoding: str
+    reading: str  # its digest; absent in earlier releases, which had the defaults alone
     digest: str  # of the processor, and of every record with its `LENGTH_FIELDS`
     notes: dict[str, list[int]]  # for each remark on samples: how many, and the first one's row
     shrunk: list[list[int]]  # for each size of frame that videos were shrunk to: height, width, how many, the first row
@@ -62,7 +74,10 @@ class Details(TypedDict, total=False):
 
 
 class SizeIndex:
-    """A row for every record of a manifest; a bad one has 0 tokens. Forks share it, and it outlives a replaced file."""
+    """A row for every sample of a manifest; a bad one has 0 tokens. Forks share it, and it outlives a replaced file.
+
+    The two samples of a preference pair have one record, and adjoining rows.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -84,6 +99,7 @@ class SizeIndex:
         weakref.finalize(self, os.close, self._descriptor)
         self.sizes = self.column("sizes").reshape(-1, LENGTH_FIELDS)
         self.counts_supervised = "supervised" in self._spans  # those of earlier releases do not
+        self.has_every_column = self._spans.keys() >= {"supervised", "openings"}
 
     @classmethod
     def try_open(cls, path: Path) -> Self | None:

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from transformers import TokenizersBackend
 
 _HALF_A_PAIR = re.compile("[\ud800-\udfff]")
+_SHORTEST_OPENING, _LONGEST_OPENING = 16, 128  # tokens
 
 
 class Draft(NamedTuple):
@@ -38,6 +39,12 @@ class Draft(NamedTuple):
     other_tokens: int  # the rest of the frames'
     vision_tokens: int
     patches: int
+    first_medium: Shown | None
+
+
+class Measured(NamedTuple):
+    size: SampleSize
+    opening: list[int]  # its first tokens, before any supervised one; empty if they are too few to be worth sharing
 
 
 class Processor:
@@ -96,20 +103,24 @@ class Processor:
         text = "".join(stretches)
         if not text.isascii() and _HALF_A_PAIR.search(text):
             raise DHPError("the text holds half of a \\uD800-\\uDFFF pair, as in a cut emoji: remove it")
-        if conversation.document and self._is_one_token(leading, text):
+        if conversation.document and not conversation.context and self._is_one_token(leading, text):
             raise DHPError("the sample is a single token, so nothing predicts it: add text")
         views = [view for one in shown for view in one.views]
         vision = sum(view.tokens for view in views)
-        return Draft(stretches, len(leading), vision - len(views), vision, sum(view.patches for view in views))
+        patches = sum(view.patches for view in views)
+        return Draft(stretches, len(leading), vision - len(views), vision, patches, shown[0] if shown else None)
 
-    def measure(self, drafts: Sequence[Draft]) -> list[SampleSize]:
+    def measure(self, drafts: Sequence[Draft]) -> list[Measured]:
         """The sizes of the samples that `describe` gives, at less cost."""
-        sizes = []
-        for marks, draft in zip(self._tokenizer.marks([draft.stretches for draft in drafts]), drafts, strict=True):
+        measured = []
+        encoded = self._tokenizer.encode_all([draft.stretches for draft in drafts])
+        for (encoding, marks), draft in zip(encoded, drafts, strict=True):
             tokens = draft.leading_tokens + len(marks) + draft.other_tokens
             targets = marks if draft.leading_tokens else marks[1:]  # nothing predicts the first token
-            sizes.append(SampleSize(tokens, draft.vision_tokens, draft.patches, int(np.count_nonzero(targets))))
-        return sizes
+            size = SampleSize(tokens, draft.vision_tokens, draft.patches, int(np.count_nonzero(targets)))
+            opening = min(int(marks.argmax()), _LONGEST_OPENING)
+            measured.append(Measured(size, encoding.ids[:opening] if opening >= _SHORTEST_OPENING else []))
+        return measured
 
     def describe(
         self, name: str, conversation: Conversation, infos: Sequence[MediaInfo], frame_cap: int | None = None
@@ -156,7 +167,8 @@ class Processor:
     def _text(self, conversation: Conversation, shown: Sequence[Shown]) -> tuple[list[int], list[str]]:
         """The ids that go before the text, and the text in stretches, of which those at odd places are supervised."""
         if conversation.document is not None:
-            stretches = ["", self._document(conversation.document)]
+            context = self._tokenizer.escape(conversation.context, self._media_tokens)
+            stretches = [context, self._document(conversation.document)]
         elif self._template is None:
             raise DHPError(
                 f'{self.name} has no chat template: add a chat_template.jinja to it, or write {{"text": ...}} rows'

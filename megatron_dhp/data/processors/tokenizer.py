@@ -3,7 +3,7 @@
 import importlib.util
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, chain, groupby
 from typing import TYPE_CHECKING
@@ -58,16 +58,15 @@ class Tokenizer:
         text = text.replace(_BREAK, _BREAK + _LITERAL)
         return (tokens or self._reserved_pattern).sub(lambda match: match[0][0] + _BREAK + match[0][1:], text)
 
-    def marks(self, texts: Sequence[Sequence[str]]) -> list[np.ndarray]:
-        """The second result of `encode` for each text. One call for many is faster than one for each."""
-        marks: list[np.ndarray] = []
+    def encode_all(self, texts: Sequence[Sequence[str]]) -> Iterator[tuple["tokenizers.Encoding", np.ndarray]]:
+        """Each text's encoding, with the second result of `encode`. One call for many is faster than one for each."""
         for (backend, is_whole), run in groupby(
             texts, lambda text: (self._backend_for("".join(text)), _is_whole(text))
         ):
             alike = list(run)
             encode = backend.encode_batch_fast if is_whole else backend.encode_batch  # the first finds no offsets
-            marks += map(_marked, encode(list(map("".join, alike)), add_special_tokens=False), alike)
-        return marks
+            encodings = encode(list(map("".join, alike)), add_special_tokens=False)
+            yield from zip(encodings, map(_marked, encodings, alike), strict=True)
 
     def encode(self, stretches: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """The ids of the joined text, and which of them hold any of a stretch at an odd place."""

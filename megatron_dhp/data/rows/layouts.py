@@ -19,21 +19,22 @@ from megatron_dhp.errors import DHPError
 
 MAX_TURNS = 2_000
 
-_TURNS_KEYS = ("messages", "conversations", "conversation")
+TURNS_KEYS = ("messages", "conversations", "conversation")
 _ANSWER_KEYS = ("completion", "output", "response")
-_SYSTEM_KEYS = ("system", "system_prompt")
-_MEDIA_KEYS = frozenset(kind + ending for kind in KINDS for ending in ("", "s"))
-_PREFERENCES = "which is for learning from preferences: for fine-tuning, write the good answer as the last turn, alone"
+SYSTEM_KEYS = ("system", "system_prompt")
+MEDIA_KEYS = frozenset(kind + ending for kind in KINDS for ending in ("", "s"))
+_GOOD_ALONE = "for fine-tuning, write the good answer as the last turn, alone"
+_PREFERENCES = f"which is for learning from preferences: pass --objective dpo, or {_GOOD_ALONE}"
 _TOKENS = 'but samples are tokenised here: remove it, and put "loss": false on answers that are not to be learnt'
 _SPANS = 'but answers alone are learnt: remove it, and put "loss": false on those that are not to be'
 _REFUSED_KEYS = {
-    **dict.fromkeys(("audio", "audios"), "but these models take no audio: remove it"),
     **dict.fromkeys(("chosen", "rejected", "chosen_response", "rejected_response"), _PREFERENCES),
     **{
-        f"{side}_{key}": _PREFERENCES
+        f"{side}_{key}": _PREFERENCES if side == "rejected" else f"which is for learning embeddings: {_GOOD_ALONE}"
         for side in ("rejected", "positive", "negative")
         for key in ("messages", "images", "videos", "audios", "tools", "objects")
     },
+    **dict.fromkeys(("audio", "audios", "rejected_audios"), "but these models take no audio: remove it"),
     **dict.fromkeys(("mask_history", "train_on_prompt", "train_on_inputs"), _SPANS),
     **dict.fromkeys(("input_ids", "completion_mask", "assistant_masks", "loss_mask"), _TOKENS),
 }
@@ -55,15 +56,15 @@ def read_conversation(record: Json, most_tiles: int | None = None) -> Conversati
     if not isinstance(record, dict):
         raise DHPError(f"a sample must be a JSON object, not {brief(record)}")
     row = fields_of(record)
-    messages = _messages(row)
+    messages = written_turns(row)
     if not row.keys().isdisjoint(_CHECKED_KEYS):
-        _refuse_other_objectives(row, is_document=messages is None)
+        refuse_other_objectives(row, is_document=messages is None)
     if messages is None:
         return Conversation([], document=_document(row))
     if len(messages) > MAX_TURNS:
         raise DHPError(f"the sample has {len(messages):,} turns, over the limit of {MAX_TURNS:,}: split it")
-    turns = _with_system(read_turns(messages), one_of(row, _SYSTEM_KEYS, "the sample"))
-    if isinstance(row.get("completion"), list) and is_blank(one_of(row, _TURNS_KEYS, "the sample")):
+    turns = _with_system(read_turns(messages), one_of(row, SYSTEM_KEYS, "the sample"))
+    if isinstance(row.get("completion"), list) and is_blank(one_of(row, TURNS_KEYS, "the sample")):
         for turn in turns:  # as in TRL, only the completion is learnt
             turn.loss = turn.loss if turn.number > len(messages) - len(row["completion"]) else False
     _require_an_answer(turns)
@@ -89,9 +90,9 @@ def read_conversation(record: Json, most_tiles: int | None = None) -> Conversati
     )
 
 
-def _messages(row: Fields) -> list[dict[str, Json]] | None:
+def written_turns(row: Fields) -> list[dict[str, Json]] | None:
     """The turns as they are written, or None for plain text."""
-    messages = one_of(row, _TURNS_KEYS, "the sample")
+    messages = one_of(row, TURNS_KEYS, "the sample")
     if not is_blank(messages):
         messages = unquoted(messages, "the list of turns")
         if _are_pairs(row.get("history")) and row["history"]:
@@ -103,16 +104,31 @@ def _messages(row: Fields) -> list[dict[str, Json]] | None:
     elif isinstance(row.get("prompt"), list) and isinstance(row.get("completion"), list):
         messages = row["prompt"] + row["completion"]
     elif "instruction" in row and "output" in row:
-        question = "\n".join(str(row[key]) for key in ("instruction", "input") if not is_blank(row.get(key)))
-        messages = _after_history(row, question, row["output"])
+        messages = [*_after_history(row, _instruction(row)), {"role": "assistant", "content": row["output"]}]
     elif "query" in row and "response" in row:
-        messages = _after_history(row, row["query"], row["response"])
+        messages = [*_after_history(row, row["query"]), {"role": "assistant", "content": row["response"]}]
     if not isinstance(messages, list) or not messages or not all(isinstance(message, dict) for message in messages):
-        _refuse_other_objectives(row, is_document=False)
+        refuse_other_objectives(row, is_document=False)
         raise DHPError(
             f'the sample needs a list of turns under "messages" or "conversations", or a "text": {brief(row)}'
         )
     return messages
+
+
+def asked(row: Fields) -> list[dict[str, Json]]:
+    """The turns before the answer in a row that has no list of turns. Empty if it has no question."""
+    if isinstance(prompt := row.get("prompt"), list) and all(isinstance(turn, dict) for turn in prompt):
+        return prompt
+    named = one_of(row, ("query", "question", "prompt"), "the sample")
+    instruction = _instruction(row)
+    if not is_blank(named) and instruction and instruction != named:
+        raise DHPError('the sample has a question, and also an "instruction" or "input": keep one')
+    question = instruction if is_blank(named) else named
+    return [] if is_blank(question) else _after_history(row, question)
+
+
+def _instruction(row: Fields) -> str:
+    return "\n".join(str(row[key]) for key in ("instruction", "input") if not is_blank(row.get(key)))
 
 
 def _restates_alpaca(row: Fields) -> bool:
@@ -124,26 +140,23 @@ def _are_pairs(history: Json) -> bool:
     return isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)
 
 
-def _after_history(row: Fields, question: Json, answer: Json) -> list[dict[str, Json]]:
+def _after_history(row: Fields, question: Json) -> list[dict[str, Json]]:
     history = unquoted(row.get("history") or [], '"history"')
     if not _are_pairs(history):
         raise DHPError(f'"history" is {brief(history)}: give a list of [question, answer] pairs')
-    return [
-        {"role": role, "content": content}
-        for pair in (*history, (question, answer))
-        for role, content in zip(("user", "assistant"), pair, strict=True)
-    ]
+    contents = [*(content for pair in history for content in pair), question]
+    return [{"role": ("user", "assistant")[place % 2], "content": content} for place, content in enumerate(contents)]
 
 
 def _document(row: Fields) -> str:
-    if key := next((key for key in (*sorted(_MEDIA_KEYS), *_SYSTEM_KEYS, "tools") if row.get(key)), None):
+    if key := next((key for key in (*sorted(MEDIA_KEYS), *SYSTEM_KEYS, "tools") if row.get(key)), None):
         raise DHPError(f'a sample of plain "text" has no place for "{key}": write it as "messages", or remove the key')
     if not row["text"].strip():
         raise DHPError('the "text" is empty, so there is nothing to learn from: remove the sample')
     return row["text"]
 
 
-def _refuse_other_objectives(row: Fields, *, is_document: bool) -> None:
+def refuse_other_objectives(row: Fields, *, is_document: bool) -> None:
     for key, value in row.items():
         if key in _REFUSED_KEYS and value:
             raise DHPError(f'the sample has "{key}", {_REFUSED_KEYS[key]}')

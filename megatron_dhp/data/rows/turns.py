@@ -71,10 +71,18 @@ def read_turns(messages: list[dict[str, Json]]) -> list[WrittenTurn]:
     return turns
 
 
+def role_of(message: dict[str, Json]) -> str | None:
+    return _role(one_of(fields_of(message), ("role", "from"), "a turn"))
+
+
+def _role(written: Json) -> str | None:
+    return _ROLES.get(str(written).strip().lower().replace("-", "_"))
+
+
 def _read_turn(message: Fields, number: int) -> WrittenTurn:
     name = f"turn {number}"
     written, body = one_of(message, ("role", "from"), name), one_of(message, _CONTENT_KEYS, name)
-    role = _ROLES.get(str(written).strip().lower().replace("-", "_"))
+    role = _role(written)
     if role is None:
         raise DHPError(f"{name} has the role {brief(written)}: use system, user, assistant, function_call or tool")
     if role == "system" and number > 1:
