@@ -3,11 +3,15 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeAlias
+from functools import partial
+from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
+import torch
+from megatron.core import pipeline_parallel
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.models.gpt import GPTModel
 from megatron.core.optimizer import MegatronOptimizer
+from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import MegatronModule
@@ -24,6 +28,8 @@ from megatron_dhp.planner.shapes import ABSENT, DELTA, DENSE, EXPERTS, FULL, WIN
 ModelChunk: TypeAlias = MegatronModule  # one virtual pipeline stage of a model, inside the host's wrappers
 # From (an iterator of batches, a chunk of the model) to its output and the loss function for that output.
 ForwardStep: TypeAlias = Callable[..., tuple[Tensor, Callable[..., Any] | None]]
+Reports = list[dict[str, Tensor]]  # what the loss function reported for each micro-batch, on the last stage
+Schedule = Callable[..., Reports]  # one of Megatron's forward-backward functions
 _ACTIVATION_FUSIONS = ("bias_swiglu_fusion", "bias_activation_fusion", "use_te_activation_func", "use_fused_swiglu")
 
 
@@ -60,6 +66,46 @@ class HostModel:
         if self.tower_is_tensor_parallel:
             return RankPosition(pool_rank, first_stage=first_stage)
         return RankPosition(pool_rank, tp.rank(), tp.size(), first_stage)
+
+    def schedule(self) -> Schedule:
+        """Megatron's schedule on the model's own groups, since a host may keep none in `parallel_state`."""
+        config, groups, choose = self.config, self.groups, pipeline_parallel.get_forward_backward_func
+        while hasattr(choose, "dhp_hook"):  # ours would hand back a schedule that draws the host's data
+            choose = choose.__wrapped__
+        schedule = choose(pp_size=groups.pp.size(), vp_size=config.virtual_pipeline_model_parallel_size)
+        between_stages = P2PCommunicator(pp_group=groups.pp, config=config) if groups.pp.size() > 1 else None
+        return partial(schedule, pg_collection=groups, p2p_communicator=between_stages)
+
+
+@runtime_checkable
+class ShapedModel(Protocol):
+    """A language model that is more than its `TransformerConfig` says, as one with a tower or frozen parts is."""
+
+    planning_shape: ModelShape
+
+
+@runtime_checkable
+class Tower(Protocol):
+    def typical_frame(self, patches: int) -> Frame: ...
+
+
+def describe_model(
+    chunks: list[ModelChunk], forward_step: ForwardStep, optimizer: MegatronOptimizer | None
+) -> HostModel:
+    """For a model of Megatron's own layers, or of a family's."""
+    first = language_model_of(chunks[0])
+    is_shaped = isinstance(first, ShapedModel)
+    shape = first.planning_shape if is_shaped else model_shape(get_model_config(chunks[0]), first.vocab_size)
+    example = partial(_example_frame, chunks[0], shape)
+    return HostModel(chunks=chunks, forward_step=forward_step, optimizer=optimizer, shape=shape, example_frame=example)
+
+
+def _example_frame(chunk: ModelChunk, shape: ModelShape) -> ExampleFrame | None:
+    tower = next((module for module in chunk.modules() if isinstance(module, Tower)), None)
+    if tower is None or shape.vision is None:
+        return None
+    frame, chance = tower.typical_frame(shape.vision.patches_per_frame), torch.Generator().manual_seed(0)
+    return ExampleFrame(frame, torch.randint(256, (*frame.shape, 3), generator=chance, dtype=torch.uint8))
 
 
 def language_model_of(chunk: ModelChunk) -> GPTModel:

@@ -16,7 +16,7 @@ from megatron_dhp.batch.steps import Step, StepPlanner, StepSource
 from megatron_dhp.engine.communicators import Communicators
 from megatron_dhp.engine.console import say
 from megatron_dhp.engine.faults import MaskedSamples, RejectedLossError, RowLosses, describe_failed_step, screen_losses
-from megatron_dhp.engine.model import ForwardStep
+from megatron_dhp.engine.model import ForwardStep, Reports, Schedule
 from megatron_dhp.engine.step_log import StepLog, StepRecord
 from megatron_dhp.errors import DHPError
 from megatron_dhp.mcore.device_batch import DeviceBatch
@@ -26,8 +26,6 @@ from megatron_dhp.runtime.device import synchronize
 from megatron_dhp.runtime.groups import RankPool
 from megatron_dhp.runtime.kernels import BlockKernel
 
-Reports = list[dict[str, Tensor]]  # what the loss function reported for each micro-batch, on the last stage
-Schedule = Callable[..., Reports]  # one of Megatron's forward-backward functions
 _MICROSECONDS = 1_000_000
 
 
@@ -50,9 +48,14 @@ class Engine:
     ) -> tuple[Reports, StepRecord]:
         """Runs `count` samples of a split's stream through `schedule`, whose keyword arguments `call` holds."""
         began = time.perf_counter()
-        step, plan_wait, data_wait = self._fetch(self.sources[split], start, count)
-        batches = step.micro_batches
+        step, plan_wait, data_wait = self.fetch(self.sources[split], start, count)
         say(*self.masked.add(step))
+        reports, record = self.run_planned(schedule, step, **call)
+        return reports, replace(record, began=began, plan_wait_seconds=plan_wait, data_wait_seconds=data_wait)
+
+    def run_planned(self, schedule: Schedule, step: Step, **call: Any) -> tuple[Reports, StepRecord]:
+        """Likewise for a step on which the ranks have agreed."""
+        batches = step.micro_batches
         if step.broken:
             batches = tuple(batch.without_loss_on(step.broken) for batch in batches)
         if self.prediction_depth:
@@ -64,7 +67,7 @@ class Engine:
         except RejectedLossError as error:
             raise DHPError(f"the run stops, as {describe_failed_step(step, error.samples)}.") from error.__cause__
         synchronize(self.communicators.device)
-        return reports, StepRecord(step, began, plan_wait, data_wait, time.perf_counter() - scheduled, losses)
+        return reports, StepRecord(step, scheduled, 0.0, 0.0, time.perf_counter() - scheduled, losses)
 
     def describe_failure(self, record: StepRecord) -> str:
         """Says on which samples a step's loss was not finite. Every rank calls it."""
@@ -79,7 +82,7 @@ class Engine:
         sums = np.reshape(self.communicators.largest(parts.ravel().tolist()), parts.shape).sum(axis=0)
         return tuple(replace(batch, step_mask_sums=tuple(sums.tolist())) for batch in batches)
 
-    def _fetch(self, source: StepSource, start: int, count: int) -> tuple[Step, float, float]:
+    def fetch(self, source: StepSource, start: int, count: int) -> tuple[Step, float, float]:
         """The step, with the broken samples that any rank found, and the longest waits for its plan and its data.
 
         It takes one small reduction, unless some rank has something to tell.

@@ -18,10 +18,9 @@ from torch.autograd.function import once_differentiable
 from megatron_dhp.errors import DHPError
 from megatron_dhp.mcore.device_batch import DeviceBatch, running_batch
 from megatron_dhp.mcore.patching import Patches, is_megatrons
+from megatron_dhp.mcore.token_values import add_product, requested_values, values_of_hidden
 from megatron_dhp.planner.memory import head_chunk_rows
 from megatron_dhp.runtime.device import upload
-
-_VOCABULARY_PARTS = 8  # a 16-bit product is added to the fp32 gradient in parts, to need no second copy of it
 
 
 def use_supervised_head(language_models: Sequence[GPTModel], patches: Patches) -> None:
@@ -110,6 +109,9 @@ class SupervisedHead:
     def losses(self, hidden: Tensor, labels: Tensor, loss_mask: Tensor | None, batch: DeviceBatch) -> Tensor:
         """[1, rows], zero where nothing is supervised, from the decoder's output [rows or a TP share, 1, hidden]."""
         supervised, mask = batch.supervised_rows(loss_mask)
+        if (request := requested_values()) is not None:
+            hidden = self._gather(hidden[:, 0], supervised, request.rows)
+            return values_of_hidden(self.model, hidden, self._current_weight(hidden), request)
         return self.losses_at(supervised, hidden, labels, mask, batch)
 
     def losses_at(
@@ -167,7 +169,7 @@ class SupervisedHead:
             if of_logits is not None and of_hidden is not None:
                 torch.mm(of_logits, weight, out=of_hidden[part])
             if of_logits is not None and wants_weight:
-                total = _add_product(total, of_logits.T, hidden[part], more_follow=first + size < len(hidden))
+                total = add_product(total, of_logits.T, hidden[part], more_follow=first + size < len(hidden))
             del of_logits
         return torch.cat(losses), _Gradients(of_hidden, None if total is None else total.to(weight.dtype))
 
@@ -180,19 +182,6 @@ class SupervisedHead:
         if weights is None:
             return losses, None
         return losses.detach(), torch.autograd.grad(losses, logits, weights.to(losses.dtype))[0]
-
-
-def _add_product(total: Tensor | None, left: Tensor, right: Tensor, *, more_follow: bool) -> Tensor:
-    """A sum over chunks, in at least fp32 if it has several terms."""
-    if total is None:
-        if not more_follow or left.itemsize >= 4:
-            return left @ right
-        total = torch.zeros(len(left), right.shape[1], dtype=torch.float32, device=left.device)
-    if total.dtype == left.dtype:
-        return total.addmm_(left, right)
-    for some_total, some_left in zip(total.chunk(_VOCABULARY_PARTS), left.chunk(_VOCABULARY_PARTS), strict=True):
-        some_total.add_(some_left @ right)
-    return total
 
 
 class _ChunkedLosses(torch.autograd.Function):

@@ -1,0 +1,171 @@
+"""What a process has once, whatever its models: the communicators, and the hooks that put DHP's layers into them."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.optimizer import MegatronOptimizer
+from torch import Tensor
+from typing_extensions import Self
+
+from megatron_dhp.api.model import PlannedModel
+from megatron_dhp.api.passes import Forward, Outputs
+from megatron_dhp.api.pretrained import load_chunks
+from megatron_dhp.config.dhp import DHPConfig
+from megatron_dhp.engine.communicators import Communicators
+from megatron_dhp.engine.model import ModelChunk, describe_model, language_model_of
+from megatron_dhp.engine.startup import TrainingData, start_engine
+from megatron_dhp.errors import DHPError
+from megatron_dhp.files import FilePath
+from megatron_dhp.mcore.attention import build_with_dhp_attention
+from megatron_dhp.mcore.delta_net import build_as_dhp_delta_net
+from megatron_dhp.mcore.device_batch import require_batch
+from megatron_dhp.mcore.patching import Hook, Patches
+from megatron_dhp.models.tower import Tuning
+from megatron_dhp.models.vlm import VisionLanguageModel
+from megatron_dhp.planner import ModelShape
+from megatron_dhp.runtime.device import accelerator, backend_for, leave_job
+
+_LAYERS, _REASON = "megatron.core.transformer", "makes stock layers follow plans"
+_HOOKS = (
+    Hook(f"{_LAYERS}.attention:Attention.__init__", build_with_dhp_attention, _REASON),
+    Hook(f"{_LAYERS}.multi_latent_attention:MultiLatentAttention.__init__", build_with_dhp_attention, _REASON),
+    Hook("megatron.core.ssm.gated_delta_net:GatedDeltaNet.__init__", build_as_dhp_delta_net, _REASON),
+)
+_SEED = 1234
+
+
+class Job:
+    """Every rank makes one before it builds a model. It starts torch.distributed and Megatron's groups if need be.
+
+    `sizes` are arguments of Megatron's `initialize_model_parallel`, such as `tensor_model_parallel_size`.
+    """
+
+    def __init__(self, *, timeout: timedelta | None = None, **sizes: int) -> None:
+        kind, self._owns_groups = accelerator(), not dist.is_initialized()
+        if kind == "cpu":
+            from megatron_dhp.mcore import cpu
+
+            cpu.enable()
+        if self._owns_groups:
+            _start_ranks(kind, timeout)
+        if not parallel_state.model_parallel_is_initialized():
+            _start_megatron(sizes)
+        elif sizes:
+            raise DHPError(f"Megatron's groups exist already, so {sizes} would be ignored: drop them.")
+        pool = parallel_state.get_data_parallel_group(with_context_parallel=True)
+        self._communicators = Communicators(pool, cpu=kind == "cpu", timeout=timeout)
+        self._communicators.read_ahead()
+        self._patches, self._models = Patches("Megatron"), list[PlannedModel]()
+        self._patches.apply(_HOOKS)
+        self.rank, self.ranks, self.device = dist.get_rank(), dist.get_world_size(), self._communicators.device
+
+    def load(
+        self,
+        hf_model: FilePath,
+        *,
+        dtype: torch.dtype | None = None,
+        trainable: bool = True,
+        freeze_encoder: bool = False,
+        distributed_optimizer: bool = False,
+        **settings: object,
+    ) -> list[ModelChunk]:
+        """This rank's chunks of a Hugging Face checkpoint. `settings` are fields of Megatron's `TransformerConfig`."""
+        tuning = Tuning(
+            freeze_encoder=freeze_encoder or not trainable,
+            freeze_projector=not trainable,
+            freeze_language=not trainable,
+            recompute_encoder=False,
+        )
+        return load_chunks(self._communicators, hf_model, dtype, tuning, distributed_optimizer, settings)
+
+    def plan(
+        self,
+        model: ModelChunk | Sequence[ModelChunk],
+        optimizer: MegatronOptimizer | None = None,
+        config: DHPConfig | None = None,
+        *,
+        value_head: bool = False,
+        words: int | None = None,
+        forward: Forward | None = None,
+        shape: ModelShape | None = None,
+        position_axes: int | None = None,
+    ) -> PlannedModel:
+        """Prepares a model, which was built after this job, for planned passes. docs/api.md explains the options."""
+        job, chunks = self._communicators, list(model) if isinstance(model, list | tuple) else [model]
+        first = job.together(lambda: language_model_of(chunks[0]))
+        is_loaded = isinstance(first, VisionLanguageModel)
+        forward = forward or (_forward_loaded if is_loaded else _forward_gpt)
+        described = describe_model(chunks, partial(_trial_step, forward, value_head), optimizer)
+        shape = shape or described.shape
+        described = replace(described, shape=replace(shape, vocab=1) if value_head else shape)
+        data = TrainingData({}, first.max_sequence_length)
+        engine = start_engine(replace(config or DHPConfig(), enabled=True), job, described, data)
+        outputs = Outputs(
+            forward=forward,
+            words=words or (first.description.text.vocab_size if is_loaded else first.vocab_size),
+            own_head=value_head or engine.shape.full_logits,
+            value_head=value_head,
+        )
+        axes = position_axes or (3 if is_loaded and shape.vision else 1)
+        self._models.append(PlannedModel(f"model {len(self._models) + 1}", engine, described, outputs, axes))
+        return self._models[-1]
+
+    def close(self) -> None:
+        """Takes DHP out of Megatron, and ends the groups that this job started."""
+        self._release()
+        if self._owns_groups and dist.is_initialized():
+            leave_job()
+            parallel_state.destroy_model_parallel()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *others: object) -> None:
+        self._release() if failure else self.close()  # the others may not know of it, and would never meet this rank
+
+    def _release(self) -> None:
+        while self._models:
+            self._models.pop().close()
+        self._patches.undo()
+        self._communicators.close()
+
+
+def _start_ranks(kind: str, timeout: timedelta | None) -> None:
+    if kind != "cpu":
+        getattr(torch, kind).set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    alone: dict[str, Any] = {} if "RANK" in os.environ else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    dist.init_process_group(backend_for(kind), timeout=timeout, **alone)
+
+
+def _start_megatron(sizes: Mapping[str, int]) -> None:
+    try:
+        parallel_state.initialize_model_parallel(**sizes)
+    except (AssertionError, RuntimeError, TypeError) as error:
+        raise DHPError(f"Megatron cannot form the groups {sizes} on {dist.get_world_size()} ranks: {error}") from error
+    tensor_parallel.model_parallel_cuda_manual_seed(_SEED)
+
+
+def _forward_gpt(chunk: ModelChunk, batch: Mapping[str, Any], labels: Tensor | None) -> Tensor:
+    others = {name: batch[name] for name in ("packed_seq_params", "loss_mask")}
+    return chunk(batch["tokens"], batch["position_ids"], None, labels=labels, **others)
+
+
+def _forward_loaded(chunk: ModelChunk, batch: Mapping[str, Any], labels: Tensor | None) -> Tensor:
+    others = {name: batch[name] for name in ("packed_seq_params", "route", "pixels")}
+    always = require_batch().uses_all_parameters
+    return chunk(batch["tokens"], batch["position_ids"], labels=labels, always_encode=always, **others)
+
+
+def _trial_step(
+    forward: Forward, value_head: bool, batches: object, chunk: ModelChunk
+) -> tuple[Tensor, Callable[..., object] | None]:
+    """For calibration, which brings its own loss."""
+    batch = require_batch()
+    return forward(chunk, batch.by_key, None if value_head else batch.labels), None
