@@ -156,7 +156,7 @@ REFUSED = [
     (llava(rejected_response="That."), '"rejected_response", which is for learning from preferences'),
     ({"conversations": [QUESTION], "chosen": ANSWER, "rejected": ANSWER}, "preferences"),
     ({"prompt": "What?", "chosen": "This.", "rejected": "That."}, "preferences"),
-    (llava(negative_messages=[[ANSWER]]), "preferences"),
+    (llava(negative_messages=[[ANSWER]]), "embeddings"),
     (llava(completion_mask=[0, 1]), "tokenised here"),
     (llava(weight=0.5), "samples weigh the same"),
     (llava(add_eos=False), "without its end"),
