@@ -35,9 +35,6 @@ mixed_precision: bf16_mixed
 checkpoint:
   save_interval: 200
 
-logger:
-  log_interval: 1
-
 dhp:
   enabled: true
 

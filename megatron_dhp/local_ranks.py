@@ -97,7 +97,7 @@ def train_locally(
     with (
         reserved_port() as port,
         subprocess.Popen(
-            [*command, "--master-port", str(port), "-m", "--", entry_point, *flags],
+            [*command, "--master-port", str(port), "-m", "--", entry_point, *flags, "--verbose"],
             env=environment,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -18,7 +18,7 @@ from megatron_dhp.recipes.arguments import add_recipe_argument, apply_recipes
 
 _DEFAULT_OUTPUT = "dhp-profile.json"
 _DATA_FLAGS = ("--data-path", "--train-data-path", "--data-args-path", "--per-split-data-args-path")
-_SINGLE_FLAGS = ("--hf-model", "--load", "--num-layers", "--train-iters", "--train-samples", "--lr")
+_SINGLE_FLAGS = ("--hf-model", "--load", "--num-layers", "--train-iters", "--train-samples", "--epochs", "--lr")
 
 
 def main(argv: Sequence[str]) -> int:
@@ -44,7 +44,7 @@ def main(argv: Sequence[str]) -> int:
     with scratch_folder("calibrate") as folder:
         flags = [*_completed(flags, given, folder, ranks), "--dhp", "--dhp-calibrate-only", "--dhp-profile", output]
         if launched:
-            sys.argv = [sys.argv[0], *flags]
+            sys.argv = [sys.argv[0], *flags, "--verbose"]
             return pretrain_vlm.main()
         print(f"starting {ranks} rank(s)", flush=True)
         train_locally(flags, ranks, folder / "calibrate.log", show=lambda line: line.startswith("[dhp]"))
@@ -75,7 +75,7 @@ def _completed(flags: Sequence[str], given: argparse.Namespace, folder: Path, ra
         print("no model was given, so the demo's is measured", flush=True)
         return demo_flags(folder, ranks, None, None, flags)
     added = [] if given.lr else ["--lr", "1e-5"]
-    if not (given.train_iters or given.train_samples):
+    if not (given.train_iters or given.train_samples or given.epochs):
         added += ["--train-iters", "1"]
     if not any(getattr(given, name[2:].replace("-", "_")) for name in _DATA_FLAGS):
         print("no data was given, so frames have the small size of the demo's clips", flush=True)

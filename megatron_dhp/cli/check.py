@@ -8,6 +8,7 @@ from pathlib import Path
 
 from megatron_dhp import registry
 from megatron_dhp.config.dhp import DHPConfig, add_dhp_arguments
+from megatron_dhp.config.fine_tuning import add_fine_tuning_arguments, fine_tuning_settings
 from megatron_dhp.config.lora import LoRASettings, add_lora_arguments, lora_settings
 from megatron_dhp.config.refusals import Refusal, Spelling, flag
 from megatron_dhp.config.rules import freezing_refusals, idle_planner_settings, sharing_refusals, validate
@@ -39,6 +40,7 @@ def main(argv: Sequence[str]) -> int:
         Spelling.of_arguments(args).refuse(_changes_to_attention(args))
         dhp = dataclasses.replace(dhp, enabled=True)
     validate(args, dhp, world_size=args.world_size)
+    fine_tuning_settings(args, has_encoder=has_encoder)
     lora = lora_settings(args, has_encoder=has_encoder)
     if checkpoint and lora.targets:
         _check_lora_targets(lora, args.hf_model)
@@ -120,7 +122,7 @@ def _parser() -> argparse.ArgumentParser:
     for part in ("encoder", "projector", "language-model"):
         parser.add_argument(f"--freeze-{part}", action="store_true", help="as in pretrain_vlm.py")
     parser.add_argument("--random-init", action="store_true", help="as in pretrain_vlm.py")
-    add_data_arguments(add_lora_arguments(add_recipe_argument(add_dhp_arguments(parser))))
+    add_data_arguments(add_lora_arguments(add_fine_tuning_arguments(add_recipe_argument(add_dhp_arguments(parser)))))
     megatron = parser.add_argument_group("Megatron's flags that bear on a rule")
     for name in (
         "tensor-model-parallel-size",
@@ -135,12 +137,17 @@ def _parser() -> argparse.ArgumentParser:
         "seq-length",
         "num-experts",
         "micro-batch-size",
+        *("train-iters", "train-samples", "lr-decay-samples", "lr-warmup-samples", "save-retain-interval"),
     ):
         megatron.add_argument(f"--{name}", type=int, metavar="N")
     for name in ("group-query-attention", "sft", "use-varlen-dataset", "no-save-optim", "recompute-activations"):
         megatron.add_argument(f"--{name}", action="store_true")
     megatron.add_argument("--reset-attention-mask", action="store_true")
     megatron.add_argument("--moe-aux-loss-coeff", nargs="+", type=float, metavar="WEIGHT")
+    for name in ("hidden-dropout", "moe-z-loss-coeff"):
+        megatron.add_argument(f"--{name}", type=float, metavar="VALUE")
+    megatron.add_argument("--step-batch-size-schedule", metavar="SCHEDULE")
+    megatron.add_argument("--skip-train", action="store_true")
     megatron.add_argument("--recompute-granularity", metavar="KIND")
     megatron.add_argument("--save", metavar="DIR")
     megatron.add_argument("--ckpt-format", metavar="NAME")

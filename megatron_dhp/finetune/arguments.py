@@ -5,6 +5,7 @@ import importlib.util
 import math
 
 from megatron_dhp.config.dhp import DHPConfig
+from megatron_dhp.config.fine_tuning import add_fine_tuning_arguments
 from megatron_dhp.config.lora import add_lora_arguments, lora_settings
 from megatron_dhp.config.refusals import Spelling
 from megatron_dhp.config.rules import (
@@ -62,6 +63,7 @@ def add_vlm_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParse
         action="store_true",
         help="let a resumed run have other data, another --seed or another --split, and start them from the beginning",
     )
+    group.add_argument("--verbose", action="store_true", help="show all of Megatron's output, in place of the log")
     parser.set_defaults(
         gradient_accumulation_fusion=importlib.util.find_spec(_APEX_FUSION) is not None,
         micro_batch_size=1,
@@ -71,11 +73,11 @@ def add_vlm_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParse
         moe_token_dispatcher_type="alltoall",
         moe_grouped_gemm=transformer_engine_version() is not None,
         eval_iters=None,
-        log_interval=1,
+        log_interval=None,  # 1, in the log alone
         save_interval=1000,  # and at the end; megatron-core 0.17 refuses --save without one
         **(_WITHOUT_TRANSFORMER_ENGINE if transformer_engine_version() is None else {}),
     )
-    return add_data_arguments(add_lora_arguments(parser))
+    return add_data_arguments(add_lora_arguments(add_fine_tuning_arguments(parser)))
 
 
 def lora_of(args: argparse.Namespace, description: ModelDescription, stored: StoredWeights | None) -> LoRA | None:
@@ -134,7 +136,8 @@ def set_model_arguments(
 def set_expert_arguments(args: argparse.Namespace, description: ModelDescription) -> float:
     """Return the weight of transformers' balance loss, which takes the place of Megatron's `aux_loss`."""
     if args.moe_aux_loss_coeff is None:
-        args.moe_aux_loss_coeff = description.text.router_aux_loss_coef if description.sparse_layers else 0.0
+        is_balanced = description.sparse_layers and args.objective != "dpo"
+        args.moe_aux_loss_coeff = description.text.router_aux_loss_coef if is_balanced else 0.0
     if not description.sparse_layers:
         return 0.0
     args.sequence_parallel |= args.tensor_model_parallel_size > 1  # Megatron's experts need it under TP
@@ -146,15 +149,6 @@ def set_expert_arguments(args: argparse.Namespace, description: ModelDescription
         raise DHPError(f"--moe-aux-loss-coeff is {' '.join(map(str, weights))}: give one number, 0 or more.")
     args.moe_router_load_balancing_type = "none"
     return weights[0]
-
-
-def require_schedule(args: argparse.Namespace) -> None:
-    if args.skip_train:
-        return
-    if args.lr is None:
-        raise DHPError("--lr is missing: give a learning rate, such as 1e-5.")
-    if args.train_iters is None and args.train_samples is None:
-        raise DHPError("--train-iters is missing: give the number of steps, or --train-samples.")
 
 
 def set_parallel_arguments(args: argparse.Namespace) -> int:

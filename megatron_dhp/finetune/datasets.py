@@ -1,6 +1,7 @@
 """Megatron's data flags, read as manifests."""
 
 import argparse
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -13,11 +14,10 @@ from megatron_dhp.data.selection import Limit
 from megatron_dhp.data.settings import DataSettings
 from megatron_dhp.errors import DHPError
 from megatron_dhp.finetune.arguments import parallelism_of
+from megatron_dhp.finetune.streams import InEpochs, Passes, WatchedSteps, shuffled_rows
 from megatron_dhp.hosts.handlers import SPLITS
 from megatron_dhp.planner import ModelShape, SizeTable
 from megatron_dhp.planner.builder import BudgetOrigin, TokenBudget, build_problem
-
-_DEFAULT_EVALUATION_STEPS = 10
 
 _Blend = tuple[tuple[float | None, str], ...]  # each manifest's weight and path
 
@@ -29,6 +29,13 @@ class _Split(NamedTuple):
 
 def set_evaluation_arguments(args: argparse.Namespace) -> None:
     """Evaluate only on data that was given for it. Megatron's defaults would hold samples out unasked."""
+    if args.data_path and args.valid_data_path and not (args.train_data_path or args.split):
+        args.data_path, args.train_data_path = None, args.data_path  # Megatron takes only one of the two spellings
+    if args.data_path and (args.train_data_path or args.valid_data_path or args.test_data_path):
+        raise DHPError(
+            "--data-path is given beside the data of a split: use it with --split, or with --valid-data-path and no "
+            "--split, or name the training data with --train-data-path alone."
+        )
     if args.data_path or args.data_args_path:
         args.split = args.split or "100,0,0"
     elif args.split:
@@ -45,7 +52,7 @@ def set_evaluation_arguments(args: argparse.Namespace) -> None:
             "--valid-data-path or a second share of --split, or drop the test data."
         )
     if args.eval_iters is None:
-        args.eval_iters = _DEFAULT_EVALUATION_STEPS if has_validation else 0
+        args.eval_iters = int(has_validation)  # until the data are counted
     elif args.eval_iters > 0 and not has_validation:
         raise DHPError(
             f"--eval-iters is {args.eval_iters}, but there is no validation data: give --train-data-path and "
@@ -77,6 +84,27 @@ def open_corpora(
     if not corpora:
         raise DHPError("no data was given: name a JSON or JSONL manifest of conversations with --data-path.")
     return corpora
+
+
+def open_sources(
+    args: argparse.Namespace, corpora: Mapping[str, Corpus], most_batches: int | None
+) -> dict[str, WatchedSteps]:
+    """Held-out data are gone through whole, or for `most_batches`. They are the same samples every time."""
+    sources: dict[str, WatchedSteps] = {}
+    for split, corpus in corpora.items():
+        if split == "train":
+            stream = InEpochs(corpus, args.global_batch_size) if args.epochs else corpus
+            sources[split] = WatchedSteps(stream, **reading_options(args))
+        else:
+            batch = getattr(args, "eval_global_batch_size", None) or args.global_batch_size
+            count = min(corpus.rows, most_batches * batch) if most_batches else corpus.rows
+            rows = shuffled_rows(corpus.rows, 0, count, args.seed)
+            sources[split] = Passes(corpus, rows, batch, **reading_options(args))
+    return sources
+
+
+def reading_options(args: argparse.Namespace) -> dict[str, object]:
+    return {"seed": args.seed, "workers": args.num_workers, "mask_broken": args.broken_media == "mask"}
 
 
 def _manifests(args: argparse.Namespace) -> dict[str, _Split | None]:

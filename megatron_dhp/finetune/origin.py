@@ -43,14 +43,31 @@ def _other_adapters(earlier: Origin | None, lora: LoRA | None, model: str) -> st
     return None
 
 
+def _counting(epoch_batch: int | None) -> str:
+    return (
+        f"--epochs in batches of {epoch_batch}" if epoch_batch else "a count of steps or samples in place of --epochs"
+    )
+
+
 class RunOrigin:
     """Made before any group exists, so that a resume on other data stops at once. `data` is their fingerprint."""
 
     def __init__(
-        self, args: argparse.Namespace, description: ModelDescription, data: str | None, lora: LoRA | None = None
+        self,
+        args: argparse.Namespace,
+        description: ModelDescription,
+        data: str | None,
+        lora: LoRA | None = None,
+        *,
+        epoch_batch: int | None = None,
+        own_rates: dict[str, float] | None = None,
+        objective: str = "sft",
+        resumed_step: int = 0,
     ) -> None:
         model = str(Path(args.hf_model).resolve()) if Path(args.hf_model).is_dir() else args.hf_model
-        self._own = Origin(model, data, description.megatron_arguments(), args.seed, lora=lora)
+        self._own = Origin(model, data, description.megatron_arguments(), args.seed, lora=lora, objective=objective)
+        self._own = replace(self._own, epoch_batch=epoch_batch, own_rates=own_rates or {})
+        self._resumed_step = resumed_step
         self._load, self._may_restart = args.load, args.restart_data
         trains = not args.skip_train and not args.dhp_calibrate_only
         self._folder = args.save if trains and args.rank == 0 else None
@@ -61,13 +78,33 @@ class RunOrigin:
             self._restart(f"--seed {self._earlier.seed}, and this run has {args.seed}")
         if self._earlier and self._earlier.data not in (None, data):
             self._restart("other data: the rows, their weights, --split or the sampling of media differ")
+        if self._earlier and self._earlier.epoch_batch != epoch_batch:
+            self._restart(f"{_counting(self._earlier.epoch_batch)}, and this run has {_counting(epoch_batch)}")
+        if self._earlier and self._earlier.own_rates != self._own.own_rates and not args.no_load_optim:
+            flags = " ".join(f"--{part}-lr {rate:g}" for part, rate in self._earlier.own_rates.items())
+            raise DHPError(
+                f"--load {self._load} was trained with {flags or 'neither --encoder-lr nor --projector-lr'}, which its "
+                "optimizer's state holds: resume with the same, or start a new run from it as --pretrained-checkpoint."
+            )
+
+    @property
+    def data_step(self) -> int:
+        """The count of steps at which this run's data began."""
+        if self._earlier is None:
+            return 0
+        return self._resumed_step if self._is_other_data else min(self._earlier.data_step, self._resumed_step)
+
+    @property
+    def data_start(self) -> int:
+        """Likewise in samples, once the run has begun."""
+        return self._own.data_start
 
     def begin(self, consumed_samples: int) -> int:
         """The count of samples at which this run's data began, given how many the loaded checkpoint has counted."""
         if self._earlier and self._earlier.data_start > consumed_samples:
             self._restart("other data up to the step that this run resumes")
         start = consumed_samples if self._is_other_data else self._earlier.data_start if self._earlier else 0
-        self._own, self._has_begun = replace(self._own, data_start=start), True
+        self._own, self._has_begun = replace(self._own, data_start=start, data_step=self.data_step), True
         if self._folder and not checkpoint_exists(self._folder):
             self.save()  # shows at once that the folder can be written
         return start

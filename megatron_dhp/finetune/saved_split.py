@@ -54,6 +54,7 @@ class LoadedCheckpoint:
     split: SavedSplit | None
     resumes: bool  # or else only its weights are taken
     binds_weights: bool  # they are saved by rank, and Megatron would pass over those that another split lacks
+    step: int = 0  # after which this run goes on
 
     @classmethod
     def of_run(cls, args: argparse.Namespace) -> Self | None:
@@ -65,7 +66,8 @@ class LoadedCheckpoint:
         is_release = not latest.isdecimal()
         folder = Path(get_checkpoint_name(root, 0 if is_release else int(latest), is_release, return_base_dir=True))
         resumes = has_own and not args.finetune and not is_release
-        return cls(folder, SavedSplit.load(folder), resumes, any(folder.glob("mp_rank_*/model_optim_rng.pt")))
+        by_rank = any(folder.glob("mp_rank_*/model_optim_rng.pt"))
+        return cls(folder, SavedSplit.load(folder), resumes, by_rank, int(latest) if resumes else 0)
 
     def require_loadable(self, built: SavedSplit, *, with_optimizer: bool) -> None:
         saved = self.split

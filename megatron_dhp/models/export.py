@@ -55,6 +55,16 @@ def export(checkpoint: Path, source: str, output: Path, dtype: torch.dtype | Non
     return count
 
 
+def check_export(description: ModelDescription, output: Path) -> None:
+    """Raise for what would keep `export` from writing there. Call it before training."""
+    _files_to_copy(description)
+    try:
+        with tempfile.TemporaryDirectory(dir=_places(output)[1], prefix=".export-"):
+            pass
+    except OSError as error:
+        raise write_failure(output, error) from None
+
+
 def export_adapter(
     checkpoint: Path, source: str, output: Path, dtype: torch.dtype | None = None, *, names_source: bool = False
 ) -> int:
@@ -144,6 +154,17 @@ def _writing_weights(folder: Path, config: str) -> Iterator[None]:
             shutil.copymode(folder / config, weights)
 
 
+def _places(output: Path) -> tuple[Path, Path]:
+    """Where a new or empty folder really lies, and the nearest folder to that which exists."""
+    target = Path(os.path.realpath(output))
+    nearest = next(folder for folder in (target, *target.parents) if os.path.lexists(folder))
+    if not nearest.is_dir():
+        raise DHPError(f"cannot write {output}: {nearest} is not a folder; choose another path")
+    if nearest == target and (found := next(target.iterdir(), None)):
+        raise DHPError(f"cannot export to {output}: it is not an empty folder (it holds {found.name}); name a new one")
+    return target, nearest
+
+
 @contextmanager
 def _new_folder(output: Path) -> Iterator[Path]:
     """Gives an empty folder whose files appear at `output` if the block succeeds. Otherwise nothing is left.
@@ -151,12 +172,7 @@ def _new_folder(output: Path) -> Iterator[Path]:
     A folder that is there already is filled and not replaced: it has a mode and an owner, and may be a mount point.
     """
     try:
-        target = Path(os.path.realpath(output))
-        nearest = next(folder for folder in (target, *target.parents) if os.path.lexists(folder))
-        if not nearest.is_dir():
-            raise DHPError(f"cannot write {output}: {nearest} is not a folder; choose another path")
-        if nearest == target and (found := next(target.iterdir(), None)):
-            raise DHPError(f"--output {output} is not an empty folder (it holds {found.name}): name a new one")
+        target, nearest = _places(output)
         with tempfile.TemporaryDirectory(dir=nearest, prefix=".export-") as scratch:
             draft = Path(scratch, target.relative_to(nearest))
             draft.mkdir(parents=True, exist_ok=True)

@@ -17,7 +17,7 @@ from megatron_dhp.mcore.lora import Adaptation, Adapter, require_gradient_behind
 from megatron_dhp.models.adapter import ADAPTERS, LoRA
 from megatron_dhp.models.vlm import VisionLanguageModel
 from megatron_dhp.models.weight_rules import Cut
-from megatron_dhp.models.weights import Source, named_parameters, source_of
+from megatron_dhp.models.weights import Read, Source, fill_parameters, named_parameters, source_of
 
 
 def add_adapters(model: VisionLanguageModel, lora: LoRA, seed: int) -> None:
@@ -42,6 +42,18 @@ def add_adapters(model: VisionLanguageModel, lora: LoRA, seed: int) -> None:
     model.register_load_state_dict_post_hook(lambda model, keys: keys.missing_keys.clear())  # the frozen weights
     if model.pre_process:
         require_gradient_behind(model.embedding)
+
+
+@torch.no_grad()
+def reset_to_base(model: VisionLanguageModel, read: Read) -> None:
+    """Gives a stage the weights that `read` has, and makes its adapters, if it has any, add nothing."""
+    adapters = model._modules.pop(ADAPTERS, None)
+    fill_parameters(model, read)
+    if adapters is not None:
+        model.add_module(ADAPTERS, adapters)
+        for adapter in adapters.modules():
+            if isinstance(adapter, Adapter):
+                adapter.B.zero_()
 
 
 def _new_adapter(name: str, shape: Sequence[int], rank: int, seed: int) -> Adapter:

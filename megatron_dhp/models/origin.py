@@ -13,7 +13,7 @@ from megatron_dhp.files import load_json
 from megatron_dhp.models.adapter import LoRA
 from megatron_dhp.outputs import OWN_FILE, write_output
 
-_FILE, _VERSION = "megatron_dhp.json", 2  # version 1 has no seed, data_start or lora
+_FILE, _VERSION = "megatron_dhp.json", 2  # version 1 has only the first three fields
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,10 @@ class Origin:
     seed: int | None = None
     data_start: int = 0  # the samples that had been trained on when these data began
     lora: LoRA | None = None
+    data_step: int = 0  # the steps that had been taken when these data began
+    epoch_batch: int | None = None  # the batch size, if the run counts in epochs
+    own_rates: dict[str, float] = field(default_factory=dict)  # the learning rates of parts of the tower
+    objective: str = "sft"
 
     def save(self, folder: Path) -> None:
         with write_output(folder / _FILE, OWN_FILE) as file:
@@ -38,7 +42,8 @@ class Origin:
         if not isinstance(note, dict) or note.get("version") not in (1, _VERSION):
             raise DHPError(f"{path} is not of version 1 or {_VERSION}: upgrade megatron-dhp, or delete the file.")
         kinds: dict[str, object] = {"hf_model": str, "data": str | None, "dimensions": dict, "seed": int | None}
-        kinds |= {"data_start": int, "lora": LoRA | None}
+        kinds |= {"data_start": int, "lora": LoRA | None, "data_step": int, "epoch_batch": int | None}
+        kinds |= {"own_rates": dict[str, float], "objective": str}
         note = {"hf_model": None, **note}
         values: dict[str, Any] = {key: convert(kinds[key], note[key], key, str(path)) for key in kinds if key in note}
         return cls(**values)

@@ -13,12 +13,16 @@ from megatron_dhp.recipes.keys import PRECISIONS, Key, known_keys, unknown_key
 _RIVALS = (
     (("bf16",), ("fp16",)),
     (("train_iters", "lr_decay_iters", "lr_warmup_iters"), ("train_samples", "lr_decay_samples", "lr_warmup_samples")),
+    (("epochs",), ("train_iters",)),
+    (("epochs",), ("train_samples", "lr_decay_samples", "lr_warmup_samples")),
     (("lr_warmup_fraction",), ("lr_warmup_iters", "lr_warmup_samples")),
-    (("data_path", "split"), ("train_data_path", "valid_data_path")),
+    (("data_path", "split"), ("train_data_path",)),
+    (("split",), ("valid_data_path",)),
     (("data_path", "train_data_path", "valid_data_path"), ("mock_data",), ("data_args_path",)),
     (("global_batch_size",), ("step_batch_size_schedule",)),
 )
 _ONLY_WITH = {  # an argument, and the value of another without which it means nothing
+    "dpo_beta": ("objective", "dpo"),
     "recompute_method": ("recompute_granularity", "full"),
     "recompute_num_layers": ("recompute_granularity", "full"),
     "hierarchical_context_parallel_sizes": ("cp_comm_type", "a2a+p2p"),

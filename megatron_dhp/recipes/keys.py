@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from megatron_dhp.config.dhp import DHPConfig
+from megatron_dhp.config.fine_tuning import FineTuningSettings
 from megatron_dhp.config.lora import LoRASettings
 from megatron_dhp.config.unsupported import UNSUPPORTED
 from megatron_dhp.config.values import Amount, Annotation, Between, Switch, Whole, brief, field_kinds
@@ -88,7 +89,7 @@ _KEYS_BY_TYPE: dict[str, dict[Annotation, str]] = {
     "dist": {Whole: "distributed_timeout_minutes", str: "distributed_backend", Switch: "use_tp_pp_dp_mapping"},
     "rng": {_Large: "seed"},
     "rerun_state_machine": {str: "rerun_mode", Switch: "check_for_nan_in_loss check_for_spiky_loss"},
-    # Only our pretrain_vlm.py has these, and the fields of DataSettings and LoRASettings.
+    # Only our pretrain_vlm.py has these, and the fields of DataSettings, FineTuningSettings and LoRASettings.
     "vlm": {Switch: "random_init recompute_encoder", _Blend: "train_data_path valid_data_path"},
 }
 _ARGUMENT_OF = {
@@ -135,7 +136,8 @@ def known_keys() -> dict[str, Key]:
     }
     for section, by_type in _KEYS_BY_TYPE.items():
         kinds |= {f"{section}.{name}": kind for kind, names in by_type.items() for name in names.split()}
-    kinds |= {f"vlm.{name}": kind for name, kind in field_kinds(DataSettings).items()}
+    for settings in (DataSettings, FineTuningSettings):
+        kinds |= {f"vlm.{name}": kind for name, kind in field_kinds(settings).items()}
     kinds["model.linear_attention_freq"] = kinds["model.window_attn_skip_freq"] = Whole | list[Whole]
     kinds |= {f"vlm.{LoRASettings.argument(name)}": kind for name, kind in field_kinds(LoRASettings).items()}
     kinds["mixed_precision"] = Literal[tuple(PRECISIONS)]

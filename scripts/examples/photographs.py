@@ -1,6 +1,7 @@
 """Prints a manifest of eight photographs that scikit-image ships, each with a caption to teach.
 
-With --text it prints questions about them, for a model that has no vision.
+With --text it prints questions about them, for a model that has no vision. With --parquet it writes a file that holds
+the photographs themselves, as the datasets of the Hugging Face hub do.
 """
 
 import argparse
@@ -20,9 +21,22 @@ CAPTIONS = {
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--text", action="store_true", help="ask by the file's name, and leave the photograph out")
-text_only = parser.parse_args().text
-folder = distribution("scikit-image").locate_file("skimage/data")
+parser.add_argument("--parquet", metavar="FILE", help="write this new file, in place of printing")
+args = parser.parse_args()
+folder, rows = distribution("scikit-image").locate_file("skimage/data"), []
 for name, caption in CAPTIONS.items():
-    question = f"Which exhibit is {name}?" if text_only else "<image>Which exhibit is this?"
+    question = f"Which exhibit is {name}?" if args.text else "<image>Which exhibit is this?"
     turns = [{"role": "user", "content": question}, {"role": "assistant", "content": caption}]
-    print(json.dumps({"messages": turns} if text_only else {"image": f"{folder}/{name}", "messages": turns}))
+    image = {"bytes": (folder / name).read_bytes(), "path": name} if args.parquet else f"{folder}/{name}"
+    rows.append({"messages": turns} if args.text else {"image": image, "messages": turns})
+
+if args.parquet:
+    import pyarrow.parquet
+
+    try:
+        with open(args.parquet, "xb") as file:
+            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
+    except OSError as error:
+        parser.error(f"cannot write {args.parquet}: {error.strerror}")
+else:
+    print(*map(json.dumps, rows), sep="\n")

@@ -53,7 +53,7 @@ def bench_rank(words):
     tensor_parallel.ColumnParallelLinear.forward = counted_linear
     contest.run_static = best_that_recomputes
     briefly()
-    sys.argv = ["ranks.py", *words]
+    sys.argv = ["ranks.py", *words, "--verbose"]
     assert main() == 0
     return counts
 

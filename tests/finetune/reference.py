@@ -45,11 +45,13 @@ def model_inputs(corpus, index, config):
     return inputs
 
 
-def train_reference(folder, manifest, *, steps=STEPS, frozen=(), batches=None, without_loss=(), video=True, adapt=None):
+def train_reference(
+    folder, manifest, *, steps=STEPS, frozen=(), batches=None, without_loss=(), video=True, adapt=None, rate_of=None
+):
     """Each step's loss, gradient norm and token count, for the first step every gradient, for the last the weights.
 
     `frozen` are parts of parameter names. `batches` gives each step's (start, count) in the stream of samples.
-    `adapt` changes the model in place.
+    `adapt` changes the model in place. `rate_of` gives the learning rate of a parameter's name.
     """
     model = load_model(folder).train()
     balance_weight = getattr(model.config.get_text_config(), "router_aux_loss_coef", 0)
@@ -58,7 +60,8 @@ def train_reference(folder, manifest, *, steps=STEPS, frozen=(), batches=None, w
     if adapt:
         adapt(model)
     learning = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    optimizer = torch.optim.Adam(learning.values(), LEARNING_RATE, eps=ADAM_EPSILON)
+    groups = [{"params": [p], "lr": rate_of(name) if rate_of else LEARNING_RATE} for name, p in learning.items()]
+    optimizer = torch.optim.Adam(groups, eps=ADAM_EPSILON)
     corpus, results = corpus_of(folder, manifest, video), []
     for start, count in batches or [(step * BATCH, BATCH) for step in range(steps)]:
         indices = corpus.order(start, count, SEED).tolist()

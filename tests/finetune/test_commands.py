@@ -93,13 +93,15 @@ def test_the_fine_tuning_guide(checkpoint, manifest, tmp_path):
         shutil.copy(clip, videos)
         (videos / clip.name).with_suffix(".txt").write_text("A ball moves.\n")
     settings, *commands = re.findall(r"```bash\n(.*?)```", (ROOT / "docs/fine-tuning.md").read_text(), re.DOTALL)
-    ours = {"MODEL": str(checkpoint()), "VIDEOS": str(videos), "RANKS": "2", "BATCH": "4", "STEPS": "2"}
+    ours = {"MODEL": str(checkpoint()), "VIDEOS": str(videos), "RANKS": "2", "BATCH": "4", "EPOCHS": "2"}
     assert set(re.findall(r"(\w+)=", settings)) == set(ours)
     with ranks.one_job_at_a_time(), reserved_port() as port:
         environment = {**ENVIRONMENT, **ours, "PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": str(port)}
         script = ["bash", "-euc", "\n".join(commands)]
         done = subprocess.run(script, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr[-3000:]
+    console = [*done.stdout[done.stdout.index("\nmodel ") :].splitlines(), *done.stderr.splitlines()]
+    assert "step 4/4 | epoch 2.00" in done.stdout and len(console) < 40, console
     assert "Qwen3VLForConditionalGeneration torch.bfloat16" in done.stdout
     before, after = (load_file(folder / "model.safetensors") for folder in (checkpoint(), tmp_path / "tuned"))
     changed = {name for name in before if not torch.equal(before[name].bfloat16(), after[name])}

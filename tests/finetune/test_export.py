@@ -142,7 +142,7 @@ def test_a_bad_output_or_iteration_is_refused_before_the_model_is_read(export):
     Path("file").write_text("mine")
     os.symlink("loop", "loop")
     for flags, message in [
-        (["--output", "saved"], "--output saved is not an empty folder"),
+        (["--output", "saved"], "cannot export to saved: it is not an empty folder"),
         (["--output", "file"], "file is not a folder"),
         (["--output", "file/tuned"], "file is not a folder"),
         (["--output", "loop"], "loop is not a folder"),

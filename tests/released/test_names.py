@@ -142,7 +142,7 @@ def test_commands_keep_their_flags(name):
 
 
 def test_training_keeps_its_flags(tmp_path):
-    (outcome,) = ranks.launch(run_module, 1, "megatron_dhp.pretrain_vlm", "--help", tmp_path)
+    (outcome,) = ranks.launch(run_module, 1, "megatron_dhp.pretrain_vlm", "--help-all", tmp_path)
     assert not outcome.error and not set(RELEASED["training_flags"].split()) - listed_flags(outcome.output)
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from megatron_dhp import pretrain_vlm
 from megatron_dhp.batch.steps import Step, StepPlanner
 from megatron_dhp.data.corpus import Corpus
-from megatron_dhp.data.corpus_steps import CorpusSteps
+from megatron_dhp.finetune.streams import WatchedSteps
 from megatron_dhp.mcore import mindspeed
 from megatron_dhp.mcore.patching import Hook, Patches, temporarily
 from megatron_dhp.planner import ModelShape, SizeTable
@@ -74,7 +74,7 @@ def as_stock_megatron(language_models: Sequence["GPTModel"], job: Job) -> Iterat
         yield
 
 
-class ContestSteps(CorpusSteps):
+class ContestSteps(WatchedSteps):
     def __init__(self, contest: _Contest, corpus: Corpus, **options: Any) -> None:
         super().__init__(corpus, **options)
         self._contest = contest
@@ -109,7 +109,7 @@ def main() -> int:
     contest = _Contest(turns(int(sys.argv.pop(1)), int(sys.argv.pop(1))), "--dhp-cpu" in sys.argv)
     mindspeed.activate()  # on Ascend it must come before Megatron is imported
     hooks = [
-        Hook("megatron_dhp.finetune.training:CorpusSteps", contest.steps, "the solvers take turns"),
+        Hook("megatron_dhp.finetune.datasets:WatchedSteps", contest.steps, "the solvers take turns"),
         Hook("megatron_dhp.engine.savings:prepare_savings", contest.meet_model, "Megatron's job needs the model"),
         Hook("megatron_dhp.engine.step:Engine.run_step", contest.run_step, "its turns run in its own layers"),
     ]

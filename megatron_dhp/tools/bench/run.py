@@ -21,7 +21,7 @@ _FLAGS = ("--dhp", "--random-init", "--lr", "0", "--lr-decay-style", "constant",
 _NO_PAUSES = "--manual-gc"  # or a full collection stalls whichever contender has the turn
 _SET_BY_THE_BENCH = (
     *("--dhp-solver", "--dhp-static-degree", "--dhp-profile", "--dhp-calibrate-only", "--dhp-step-log", "--dhp-config"),
-    *("--train-iters", "--train-samples", "--eval-iters", "--load", "--save"),
+    *("--train-iters", "--train-samples", "--epochs", "--eval-iters", "--load", "--save", "--export-hf"),
 )
 
 
