@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 
 
 class _FullLogitsPlanner(StepPlanner):
-    def plan(self, sizes: SizeTable, names: Sequence[str], continues: Sequence[bool] = ()) -> Step:
-        return super().plan(with_all_rows_supervised(sizes), names, continues)
+    def plan(self, sizes: SizeTable, *args: Any, **kwargs: Any) -> Step:
+        return super().plan(with_all_rows_supervised(sizes), *args, **kwargs)
 
 
 @dataclass
