@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from reprlib import repr as brief
 from typing import NamedTuple
 
+from megatron_dhp.data.rows.columns import parse_columns
 from megatron_dhp.data.rows.reading import Reading
 from megatron_dhp.data.rows.values import Fields, fields_of, quantity, truth
 from megatron_dhp.data.settings import DataSettings
+from megatron_dhp.data.shards import Shards, find_shards, require_readable
 from megatron_dhp.errors import DHPError
 from megatron_dhp.files import load_json
 
@@ -19,31 +21,51 @@ _UNFOLLOWED_KEYS = ("sampling_rate", "weight", "min_dynamic_patch", "max_num_fra
 
 
 class Manifest(NamedTuple):
-    path: str
+    shards: Shards
     root: str  # where its relative media paths start
     repeats: float = 1  # how often it counts in its meta file's blend; below 1, the share of its rows that is used
     reading: Reading = Reading()
 
 
+def parse_blend(words: Sequence[str]) -> list[tuple[float | None, str]]:
+    """Paths, with a weight before each or before none, as Megatron's --data-path takes them."""
+    numbers = [_number(word) for word in words]
+    if all(number is None or os.path.exists(word) for number, word in zip(numbers, words, strict=True)):
+        return [(None, word) for word in words]
+    if len(words) % 2 or None in numbers[::2]:
+        raise DHPError(f"{' '.join(words)[:200]} mixes weights and paths unevenly: give a weight before each, or none")
+    return list(zip(numbers[::2], words[1::2], strict=True))
+
+
+def _number(word: str) -> float | None:
+    try:
+        return float(word)
+    except ValueError:
+        return None
+
+
 def check_weights(blend: Sequence[tuple[float | None, str]]) -> None:
     if not blend:
-        raise DHPError("no manifest was given: name a JSON or JSONL file of conversations")
+        raise DHPError("no manifest was given: name a file of conversations, or a folder of them")
     for weight, path in blend:
         if (weight is None) != (blend[0][0] is None) or not (weight is None or 0 < weight < math.inf):
             raise DHPError(f"the weight of {path} is {weight}: give every manifest a weight above 0, or give none")
 
 
-def manifests_of(path: str, settings: DataSettings, has_tiles: bool) -> list[Manifest]:
+def manifests_of(path: str, settings: DataSettings, has_tiles: bool, split: str = "train") -> list[Manifest]:
     """`has_tiles` says whether the model cuts images into tiles, so that a limit on them can be followed."""
-    path = os.path.expanduser(path)
-    _require_readable(path)
+    shards = find_shards(path, split)
+    path = shards.name
     given_root = settings.media_root and os.path.abspath(os.path.expanduser(settings.media_root))
     if given_root and not os.path.isdir(given_root):
         raise DHPError(f"--media-root {settings.media_root} is not a folder")
-    reading = Reading(pairs=settings.objective == "dpo")
-    entries = _meta_entries(path)
+    reading = Reading(None, settings.objective == "dpo", parse_columns(settings.columns), settings.prompt)
+    entries = _meta_entries(path) if shards.files == (path,) else None
     if entries is None:
-        return [Manifest(path, given_root or os.path.abspath(os.path.dirname(path)), reading=reading)]
+        beside = os.path.dirname(shards.files[0])
+        is_media_folder = all(file.startswith(os.path.join(beside, "metadata.")) for file in shards.files)
+        root = given_root or os.path.abspath(beside if is_media_folder else shards.folder)
+        return [Manifest(shards, root, reading=reading._replace(names_files=is_media_folder))]
     manifests = []
     for name, entry in entries.items():
         try:
@@ -53,11 +75,6 @@ def manifests_of(path: str, settings: DataSettings, has_tiles: bool) -> list[Man
     if not any(manifest.repeats for manifest in manifests):
         raise DHPError(f'{path}: every "repeat_time" is 0: raise one')
     return [manifest for manifest in manifests if manifest.repeats]
-
-
-def _require_readable(path: str) -> None:
-    if not os.path.isfile(path) or not os.access(path, os.R_OK):
-        raise DHPError(f"the manifest {path} is not a file that can be read: give a JSON or JSONL file")
 
 
 def _meta_entries(path: str) -> dict[str, Fields] | None:
@@ -91,13 +108,13 @@ def _listed_manifest(entry: Fields, folder: str, given_root: str | None, reading
     annotation, root = os.path.expanduser(annotation), os.path.expanduser(root)
     bases = [base for base in (folder, "") if os.path.isfile(os.path.join(base, annotation))] or [folder]
     path = _only("annotation", [os.path.join(base, annotation) for base in bases])
-    _require_readable(path)
+    require_readable(path)
     roots = [os.path.abspath(os.path.join(base, root)) for base in ([given_root] if given_root else (folder, ""))]
     if not root and not given_root:
         roots = [os.path.abspath(bases[0])]
     root = _only("root", list(filter(os.path.isdir, roots)) or roots[:1])  # text needs none, and media are named
     repeats = quantity("repeat_time", entry.get("repeat_time", 1))
-    return Manifest(path, root, repeats, reading._replace(most_tiles=int(tiles) if tiles else None))
+    return Manifest(find_shards(path), root, repeats, reading._replace(most_tiles=int(tiles) if tiles else None))
 
 
 def _only(key: str, paths: list[str]) -> str:

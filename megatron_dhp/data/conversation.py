@@ -7,6 +7,8 @@ from typing import TypeAlias
 
 Json: TypeAlias = "bool | int | float | str | Sequence[Json] | Mapping[str, Json] | None"
 
+Stored: TypeAlias = str | bytes  # a file's path, or its content where the row holds that
+
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".avif", ".jp2")
 
 
@@ -34,7 +36,7 @@ class Sampling:
 @dataclass(frozen=True, slots=True)
 class Medium:
     kind: str  # "image" or "video"
-    source: str | tuple[str, ...]  # a file or a folder, or a list of frames
+    source: Stored | tuple[Stored, ...]  # a file or a folder, or a list of frames
     start: float = 0.0  # seconds
     end: float = math.inf
     fps: float | None = None  # the rate at which a folder or list of frames was saved

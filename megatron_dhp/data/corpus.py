@@ -13,12 +13,17 @@ from typing_extensions import Self
 
 from megatron_dhp.batch.sample import Sample
 from megatron_dhp.data.blend import check_weights, manifests_of
+from megatron_dhp.data.conversation import Medium
 from megatron_dhp.data.index.cache import open_index
 from megatron_dhp.data.index.source import Source
 from megatron_dhp.data.index.store import LENGTH_FIELDS
 from megatron_dhp.data.keys import frame_keys
+from megatron_dhp.data.media.files import MediaInfo
 from megatron_dhp.data.order import stream_order
 from megatron_dhp.data.processors import Processor, VisionProcessor
+from megatron_dhp.data.processors.pixels import Shown
+from megatron_dhp.data.records import Records
+from megatron_dhp.data.rows.columns import parse_columns
 from megatron_dhp.data.selection import Limit, Selection, select
 from megatron_dhp.data.settings import DataSettings
 from megatron_dhp.errors import DHPError
@@ -77,21 +82,34 @@ class Corpus:
 
     def media_keys(self, index: int) -> list[Hashable]:
         """For each of `sample(index).frames`, a key that is equal only for equal pixels. It opens no media."""
+        root = self._find(index)[0].source.root
+        return [key for medium, info, shown in self.media(index) for key in frame_keys(medium, root, info, shown)]
+
+    def media(self, index: int) -> list[tuple[Medium, MediaInfo, Shown]]:
+        """The sample's media, each as its row has it, as its file is, and as the model sees it."""
         selection, row = self._find(index)
         conversation, infos = selection.source.read(row)
         shown = self.processor.show(conversation, infos, selection.frame_cap(row))
-        return [
-            key
-            for medium, info, one in zip(conversation.media, infos, shown, strict=True)
-            for key in frame_keys(medium, selection.source.root, info, one)
-        ]
+        return list(zip(conversation.media, infos, shown, strict=True))
+
+    def samples_of(self, row: int) -> range:
+        """The sample or the pair of a row, counted from 0 through all manifests. It raises for one that is left out."""
+        first, sides = row * self._sides, self._sides
+        for selection, start in zip(self._selections, self._starts.tolist(), strict=False):
+            if first < selection.rows:
+                place = int(np.searchsorted(selection.kept, first))
+                if first not in selection.kept[place : place + 1]:
+                    raise DHPError(selection.problem(first, self._limit_name))
+                return range(start + place, start + place + sides)
+            first -= selection.rows
+        raise IndexError(f"the data has {sum(selection.rows for selection in self._selections) // sides:,} rows")
 
     def name(self, index: int) -> str:
         selection, row = self._find(index)
         return selection.source.name(row)
 
     def sample(self, index: int) -> Sample:
-        """The sample's tokens, positions and frames. It reads one line of the manifest, and no media."""
+        """The sample's tokens, positions and frames. It reads one row of the manifest, and opens no media."""
         selection, row = self._find(index)
         sample = self.processor.describe(self.name(index), *selection.source.read(row), selection.frame_cap(row))
         if len(sample.tokens) != (indexed := selection.sizes(np.array([row]))[0].tokens):
@@ -107,12 +125,10 @@ class Corpus:
         Where they are mapped to arrays, those are filled in place of new ones.
         """
         selection, row = self._find(index)
-        conversation, infos = selection.source.read(row)
         processor, root = self.processor, selection.source.root
         pixels: dict[int, np.ndarray] = {}
         first, asked = 0, set(map(int, frames))
-        all_shown = processor.show(conversation, infos, selection.frame_cap(row))
-        for medium, info, shown in zip(conversation.media, infos, all_shown, strict=True):
+        for medium, info, shown in self.media(index):
             own = {number: view for number, view in enumerate(shown.views, first) if number in asked}
             first += len(shown.views)
             if not own or not isinstance(processor, VisionProcessor):
@@ -166,6 +182,10 @@ class Corpus:
                 digest.update(np.array([len(rows)], "<i8").tobytes() + rows.astype("<i8").tobytes())
         return digest.hexdigest()
 
+    def most_private_file(self) -> str:
+        """Of the manifests' files. Whatever shows their rows should have no more readers."""
+        return Records([selection.source.records.most_private() for selection in self._selections]).most_private()
+
     def problems(self) -> Iterator[str]:
         """A line for every sample that is left out, with its place and the reason."""
         return chain.from_iterable(selection.problems(self._limit_name) for selection in self._selections)
@@ -175,7 +195,8 @@ class Corpus:
         lines = []
         for selection, weight in zip(self._selections, self._weights, strict=True):
             share = f", {weight / (sum(self._weights) or 1):.1%} of the stream" if len(self._selections) > 1 else ""
-            count = len(selection.kept) // self._sides
+            count, files = len(selection.kept) // self._sides, len(selection.source.records.names)
+            share = f" in {files:,} files{share}" if files > 1 else share
             lines.append(f"{selection.source.manifest}: {count:,} {'pairs' if self.pairs else 'samples'}{share}")
             lines += ["  " + line for line in selection.describe(self._limit_name, left_out)]
         return lines
@@ -240,15 +261,17 @@ def open_corpus(
     limit_name: str = "the limit",
     progress: bool = True,
     check_media: bool = True,
+    split: str = "train",
 ) -> Corpus:
     """Opens (weight, path) pairs, and builds the indexes that are missing or out of date.
 
-    A path may be one of InternVL's meta files, which stands for the manifests that it lists.
+    A path may be one of InternVL's meta files, which stands for the manifests that it lists. Of a folder that has
+    several splits, `split` is taken: "train", "valid" or "test".
     A weight is a path's share of the stream; if all are None, shares follow the numbers of samples. `limit`
     tells which sizes fit, and `limit_name` completes "too long for ...". `check_media` looks for changed media
     files, at one stat each: a rank that opens after another has checked can leave it off.
     """
-    corpus = survey_corpus(manifests, processor, settings, limit, limit_name, progress, check_media)
+    corpus = survey_corpus(manifests, processor, settings, limit, limit_name, progress, check_media, split=split)
     corpus.refuse_problems(settings, _PROBLEMS_SHOWN)
     return corpus
 
@@ -262,6 +285,7 @@ def survey_corpus(
     progress: bool,
     check_media: bool = True,
     decode: bool = False,
+    split: str = "train",
 ) -> Corpus:
     """As `open_corpus`, but leaves out bad and over-long samples whatever the settings say."""
     check_weights(manifests)
@@ -269,10 +293,14 @@ def survey_corpus(
     weights: list[float] = []
     for weight, path in manifests:
         counts = []
-        for manifest in manifests_of(path, settings, has_tiles="image_max_tiles" in processor.sampling_settings):
+        for manifest in manifests_of(path, settings, "image_max_tiles" in processor.sampling_settings, split):
             index = open_index(manifest, processor, settings, progress=progress, check_media=check_media, decode=decode)
             share = min(1, manifest.repeats)
             selections.append(select(Source(manifest, index), share, processor, settings, limit, progress))
             counts.append(len(selections[-1].kept) * max(1, manifest.repeats))
         weights += [weight * (count / (sum(counts) or 1)) for count in counts] if weight else counts
+    found = {name for selection in selections for name in selection.source.index.header["columns"]}
+    if missing := [theirs for theirs, ours in parse_columns(settings.columns) if ours and theirs not in found]:
+        paths = ", ".join(path for _, path in manifests)
+        raise DHPError(f"--columns names {missing[0]!r}, which no row of {paths} has: write THEIRS=OURS, or correct it")
     return Corpus(selections, weights, processor, limit_name)

@@ -19,6 +19,7 @@ from megatron_dhp.files import decode
 
 MAX_RECORD_BYTES = 16 * 2**20
 MAX_NESTING = 32
+TABLE_ROW = -1  # the `entry` of a record of a Parquet or Arrow file, whose `line` is its row
 
 _STRING = rb'"[^"\\]*(?:\\.[^"\\]*)*"'
 _NEXT_MARK = re.compile(_STRING + rb'|([\[\]{}"])', re.DOTALL)  # a whole string, a bracket, or a quote left open
@@ -37,33 +38,41 @@ class Record(NamedTuple):
     offset: int  # in the file's own bytes, as is the length
     length: int
     text: bytes  # in UTF-8; cut one byte past the limit, which `parse_record` then refuses
+    passed: int  # about how many bytes lie before it, for the progress bar
+    kept: bytes | None = None  # what the index must hold of it, where its file has no quick way to it
+    shard: int = 0  # which of the manifest's files it is in
 
 
 def record_name(path: str, line: int, entry: int) -> str:
-    return f"{path}:{line}" + (f" (entry {entry})" if entry else "")
+    return f"{path}:{line}" + (f" (entry {entry})" if entry > 0 else "")
 
 
 def record_digest(text: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little", signed=True)
 
 
-def manifest_encoding(path: str) -> str:
-    with open(path, "rb") as file:
-        start = file.read(4)
+def _encoding(path: str, file: IO[bytes]) -> str:
+    start = os.pread(file.fileno(), 4, 0)
     pieces, encoding = decode([start], "ignore")
-    if start.startswith((b"\x1f\x8b", b"PK\x03\x04", b"PAR1")) or "\0" in "".join(pieces):
-        raise DHPError(f"{path} is compressed, binary or in a rare encoding: give a JSON or JSONL file in UTF-8")
+    if start.startswith(
+        (b"\x1f\x8b", b"PK\x03\x04", b"PAR1", b"\x28\xb5\x2f\xfd", b"BZh", b"\xfd7zX")
+    ) or "\0" in "".join(pieces):
+        raise DHPError(
+            f"{path} is compressed, binary or in a rare encoding: give Parquet, Arrow, or JSON or JSONL in UTF-8, "
+            "plain or gzipped"
+        )
     return codecs.lookup(encoding).name
 
 
-def scan_records(path: str) -> Iterator[Record]:
+def scan_records(path: str, unpacked: IO[bytes] | None = None) -> Iterator[Record]:
     """Every record with its place, unparsed, so that one bad record does not hide the others."""
-    encoding = manifest_encoding(path)
-    if not os.path.getsize(path):
-        return
     with ExitStack() as stack:
-        file: IO[bytes] = stack.enter_context(open(path, "rb"))
+        file: IO[bytes] = unpacked or stack.enter_context(open(path, "rb"))
+        encoding = _encoding(path, file)
+        if not os.fstat(file.fileno()).st_size:
+            return
         if encoding != "utf-8":
+            file.seek(0)
             blocks = iter(partial(file.read, _BLOCK), b"")
             file = stack.enter_context(tempfile.TemporaryFile())
             _recode(path, blocks, encoding, file)
@@ -76,18 +85,19 @@ def scan_records(path: str) -> Iterator[Record]:
             for entry, (begin, end) in enumerate(_values(data, first, is_array) if is_spread else _lines(data, first)):
                 text = data[begin : min(end, begin + MAX_RECORD_BYTES + 1)]
                 cursor.move_to(begin)
-                yield Record(cursor.line, entry + 1 if is_array else 0, cursor.offset, cursor.length_of(text), text)
+                number = entry + 1 if is_array else 0
+                yield Record(cursor.line, number, cursor.offset, cursor.length_of(text), text, cursor.offset)
         except _Malformed as error:
             reason, offset = error.args
             cursor.move_to(offset)
             raise DHPError(f"{path}:{cursor.line}: {reason}") from None
 
 
-def read_record(path: str, offset: int, length: int, encoding: str) -> bytes:
+def read_record(path: str, offset: int, length: int) -> bytes:
     """The `text` of a record from its place in the file."""
     with open(path, "rb", buffering=0) as file:  # afresh, since forks would share a file's position
         file.seek(offset)
-        return file.read(length).decode(encoding, "replace").encode()
+        return file.read(length).decode(_encoding(path, file), "replace").encode()
 
 
 def parse_record(text: bytes) -> Json:

@@ -69,15 +69,17 @@ class Selection:
 
     def problems(self, limit_name: str, *, bad: bool = True, long: bool = True) -> Iterator[str]:
         """A line for each row that is left out, with its place and the reason."""
-        index, sides = self.source.index, self.source.sides
         rows = np.union1d(self.bad if bad else self.bad[:0], self.long if long else self.long[:0])
-        for row in rows[::sides].tolist():
-            size = max(map(SampleSize.of, index.sizes[row : row + sides]))
-            reason = index.details(row).get("error") or (
-                f"too long for {limit_name}: {size.tokens:,} tokens ({size.vision_tokens:,} of vision, from "
-                f"{size.patches:,} patches)"
-            )
-            yield f"{self.source.name(row)}: {reason}"
+        return (self.problem(row, limit_name) for row in rows[:: self.source.sides].tolist())
+
+    def problem(self, row: int, limit_name: str) -> str:
+        index = self.source.index
+        size = max(map(SampleSize.of, index.sizes[row : row + self.source.sides]))
+        reason = index.details(row).get("error") or (
+            f"too long for {limit_name}: {size.tokens:,} tokens ({size.vision_tokens:,} of vision, from "
+            f"{size.patches:,} patches)"
+        )
+        return f"{self.source.name(row)}: {reason}"
 
     def describe(self, limit_name: str, left_out: str) -> Iterator[str]:
         """Lines for the log: the lengths, and counts of whatever is not trained on as it was written."""
@@ -165,7 +167,10 @@ def _thin(
                 bar.update(len(results))
         table[stale] = found
         # The cache may be read-only.
-        with suppress(DHPError), write_output(path, OWN_FILE, "wb", as_private_as=source.manifest) as file:
+        with (
+            suppress(DHPError),
+            write_output(path, OWN_FILE, "wb", as_private_as=source.records.most_private()) as file,
+        ):
             file.write(table.tobytes())
     return table
 

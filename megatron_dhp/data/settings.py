@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal, TypeAlias
 
 from megatron_dhp.config.flags import FlagSettings, Help
-from megatron_dhp.config.values import Between, Count, PathText
+from megatron_dhp.config.values import Between, Count, PathText, Text
 
 _Rate: TypeAlias = Annotated[float, Between(1e-6, 1e6)]
 _Pixels: TypeAlias = Annotated[int, Between(1, 10**12)]
@@ -19,6 +19,10 @@ class DataSettings(FlagSettings):
     objective: Annotated[
         Literal["sft", "dpo"], Help("sft learns each row's answers; dpo reads rows as preference pairs (default: sft)")
     ] = "sft"
+    columns: Annotated[
+        Text | None, Help("other names for a row's keys, as in caption=response,photo=image", "THEIRS=OURS,...")
+    ] = None
+    prompt: Annotated[Text | None, Help("the question of rows that have an answer and no question", "TEXT")] = None
     media_root: Annotated[
         PathText | None, Help("where relative media paths start (default: the manifest's folder)", "DIR")
     ] = None

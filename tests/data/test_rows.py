@@ -207,7 +207,7 @@ REFUSED = [
     (asked({"type": "image", "index": 1}, {"type": "image", "index": 0}, images=["a.png", "b.png"]), '"index" 1'),
     *(
         (asked({"type": "image", "image": "a.png", key: value}), f'"{key}", which cannot be followed')
-        for key, value in {"crop": [0, 0, 9, 9], "detail": "low", "bytes": "AA==", "max_pixel": 9, "start": 1}.items()
+        for key, value in {"crop": [0, 0, 9, 9], "detail": "low", "max_pixel": 9, "start": 1}.items()
     ),
     (asked({"type": "image", "image": "a.png", "resized_height": 64}), "give both"),
     (asked({"type": "image", "image": "a.png", "max_pixels": 0}), "above 0"),

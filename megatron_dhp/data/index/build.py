@@ -9,19 +9,29 @@ import tempfile
 from collections import deque
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
 from megatron_dhp.data.blend import Manifest
 from megatron_dhp.data.conversation import Conversation, Medium
-from megatron_dhp.data.index.store import COLUMNS, LENGTH_FIELDS, Details, IndexInputs, SizeIndex, Summary, write_index
+from megatron_dhp.data.index.store import (
+    BLOBS,
+    COLUMNS,
+    LENGTH_FIELDS,
+    Details,
+    IndexInputs,
+    SizeIndex,
+    Summary,
+    write_index,
+)
 from megatron_dhp.data.keys import frame_keys, opening_key
-from megatron_dhp.data.manifest import Record, manifest_encoding, parse_record, record_digest, record_name, scan_records
+from megatron_dhp.data.manifest import Record, record_digest, record_name
 from megatron_dhp.data.media.files import MediaInfo, file_stamp
 from megatron_dhp.data.processors import Processor, VisionProcessor
 from megatron_dhp.data.processors.base import Draft
+from megatron_dhp.data.records import Records, parse
 from megatron_dhp.data.workers import map_in_chunks, progress_bar
 from megatron_dhp.errors import DHPError
 from megatron_dhp.planner.sizes import SampleSize
@@ -46,6 +56,7 @@ class _Row:
     details: bytes = b""
     files: dict[str, int] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    columns: list[str] = field(default_factory=list)  # of those that --columns names
     shrunk: list[tuple[int, int]] = field(default_factory=list)  # the frame size of each video that was made smaller
 
     def keep(self, details: Details) -> None:
@@ -80,7 +91,9 @@ class Sizer:
         read, drafted = [], []
         for rows, record in zip(found, records, strict=True):
             try:
-                read.append((rows, self.reading.samples(parse_record(record.text))))
+                parsed = parse(record.text, record.entry)
+                rows[0].columns = self.reading.names_in(parsed)
+                read.append((rows, self.reading.samples(parsed)))
             except DHPError as error:
                 _fail(rows, error)
         for rows, conversations in read:
@@ -152,7 +165,7 @@ class Sizer:
                     deque(read_pictures(medium, self._root, info, range(info.pictures)), maxlen=0)
             except DHPError as error:
                 errors.append(str(error))
-                if (
+                if files and (
                     isinstance(error.__cause__, MemoryError)
                     or getattr(error.__cause__, "errno", None) in errno.errorcode
                 ):
@@ -172,40 +185,34 @@ def _check_stated_rate(medium: Medium, info: MediaInfo) -> None:
         )
 
 
-def content_digest(path: str) -> str:
-    digest = hashlib.sha256()
-    with open(path, "rb") as file:
-        for block in iter(partial(file.read, 2**20), b""):
-            digest.update(block)
-    return digest.hexdigest()
-
-
-def build_index(manifest: str, target: Path, origin: IndexInputs, sizer: Sizer, workers: int | None, bar: bool) -> None:
+def build_index(
+    manifest: str, files: Records, target: Path, origin: IndexInputs, sizer: Sizer, workers: int | None, bar: bool
+) -> None:
     """Writes the index to `target` chunk by chunk, so that memory does not grow with the manifest."""
 
     def place(record: Record) -> str:
-        return record_name(manifest, record.line, record.entry)
+        return record_name(files.names[record.shard], record.line, record.entry)
 
     digest, seen, done = hashlib.sha256((origin["processor"] + sizer.reading.digest).encode()), set[str](), 0
     notes: dict[str, list[int]] = {}  # the count of rows, and the first of them
     shrunk: dict[tuple[int, int], list[int]] = {}  # likewise, of videos
-    changed, content = os.stat(manifest).st_ctime_ns, content_digest(manifest)
+    changed, content = files.changed(), files.content_digest()
+    named: set[str] = set()
     with ExitStack() as stack:
         # Nameless files, so that nothing is left behind however the process ends.
-        sections = {
-            name: stack.enter_context(tempfile.TemporaryFile(dir=target.parent))
-            for name in (*COLUMNS, "paths", "details")
-        }
-        sized = map_in_chunks(sizer, scan_records(manifest), workers, place, lambda record: len(record.text))
+        sections = {name: stack.enter_context(tempfile.TemporaryFile(dir=target.parent)) for name in (*COLUMNS, *BLOBS)}
+        sized = map_in_chunks(sizer, files.scan(target.parent), workers, place, lambda record: len(record.text))
         chunks = stack.enter_context(closing(sized))
-        title = f"indexing {os.path.basename(manifest)}"
-        progress = stack.enter_context(progress_bar(title, os.path.getsize(manifest), bar))
+        title = f"indexing {os.path.basename(os.path.abspath(manifest))}"
+        progress = stack.enter_context(progress_bar(title, files.size(), bar))
         for chunk, found in chunks:
-            records = [record for record in chunk for _ in range(sizer.reading.sides)]
+            placed = [_keep(record, sections["kept"]) for record in chunk]
+            records = [record for record in placed for _ in range(sizer.reading.sides)]
             rows = [row for own in found for row in own]
             fresh = {path: stamp for row in rows for path, stamp in row.files.items() if path not in seen}
             seen.update(fresh)
             columns = {
+                "shards": [record.shard for record in records],
                 "lines": [record.line for record in records],
                 "entries": [record.entry for record in records],
                 "offsets": [record.offset for record in records],
@@ -223,21 +230,29 @@ def build_index(manifest: str, target: Path, origin: IndexInputs, sizer: Sizer, 
             sections["details"].writelines(row.details for row in rows)
             digest.update(np.array([(row.digest, *row.sizes[:LENGTH_FIELDS]) for row in rows], "<i8").tobytes())
             for number, row in enumerate(rows, done):
+                named.update(row.columns)
                 for note in row.notes:
                     notes.setdefault(note, [0, number])[0] += 1
                 for size in row.shrunk:
                     shrunk.setdefault(size, [0, number])[0] += 1
             done += len(rows)
-            progress.update(max(0, records[-1].offset + records[-1].length - progress.n))
+            progress.update(max(0, records[-1].passed - progress.n))
         progress.update(max(0, progress.total - progress.n))
         summary: Summary = {
             **origin,
             "changed": changed,
             "content": content,
-            "encoding": manifest_encoding(manifest),
+            "columns": sorted(named),
             "digest": digest.hexdigest(),
             "reading": sizer.reading.digest,
             "notes": notes,
             "shrunk": [[*size, *counted] for size, counted in shrunk.items()],
         }
-        write_index(target, summary, sections, manifest)
+        write_index(target, summary, sections, files.most_private())
+
+
+def _keep(record: Record, section: IO[bytes]) -> Record:
+    """Writes what the index must hold of the record, and gives it that place."""
+    if record.kept is None:
+        return record
+    return record._replace(offset=~section.tell(), length=section.write(record.kept))

@@ -12,10 +12,11 @@ import numpy as np
 from filelock import FileLock
 
 from megatron_dhp.data.blend import Manifest
-from megatron_dhp.data.index.build import Sizer, build_index, content_digest
+from megatron_dhp.data.index.build import Sizer, build_index
 from megatron_dhp.data.index.store import RULES, VERSION, IndexInputs, SizeIndex
 from megatron_dhp.data.media.files import file_stamp
 from megatron_dhp.data.processors import Processor
+from megatron_dhp.data.records import Records
 from megatron_dhp.data.settings import DataSettings
 from megatron_dhp.data.workers import map_in_chunks
 from megatron_dhp.errors import DHPError
@@ -27,21 +28,21 @@ def open_index(
     manifest: Manifest, processor: Processor, settings: DataSettings, *, progress: bool, check_media: bool, decode: bool
 ) -> SizeIndex:
     """The manifest's index, which is built if none is true any longer, or if `decode` asks to look for damage."""
-    path = Path(os.path.abspath(manifest.path))
+    path, records = os.path.abspath(manifest.shards.name), Records(manifest.shards.files)
     decoders = [importlib.import_module(name).__version__ for name in ("av", "PIL") if processor.markers]
-    origin = IndexInputs(rules=RULES, processor=processor.digest, manifest=file_stamp(str(path)), decoders=decoders)
+    origin = IndexInputs(rules=RULES, processor=processor.digest, manifest=records.stamp(), decoders=decoders)
     prefix = hashlib.sha256(os.fsencode(f"{path}\0{manifest.root}\0{VERSION}")).hexdigest()[:16]
     parts = (prefix, processor.digest[:16], manifest.reading.most_tiles, manifest.reading.digest)
     name = "-".join(str(part) for part in parts if part) + ".index"
-    folders, workers = _cache_folders(path, prefix, settings), settings.index_workers
+    folders, workers = _cache_folders(manifest.shards.folder, prefix, settings), settings.index_workers
     stamps = {folder: file_stamp(str(folder / name)) for folder in folders}
-    open_if_true = partial(_open_if_true, manifest=str(path), origin=origin, check_media=check_media, workers=workers)
+    open_if_true = partial(_open_if_true, records=records, origin=origin, check_media=check_media, workers=workers)
     for folder in () if decode else folders:
         if (index := open_if_true(folder / name)) is not None:
             return index
 
     for folder in folders:
-        _make_as_private(folder.glob(f"{prefix}-*"), path)
+        _make_as_private(folder.glob(f"{prefix}-*"), Path(records.most_private()))
     folder = _first_writable(folders)
     with ExitStack() as stack:
         # The lock only saves work: where there is none, each process builds the same index, and the last stands.
@@ -53,18 +54,20 @@ def open_index(
         earlier = None if decode else _earlier_index([folder, *folders], name, prefix, manifest.reading.digest)
         sizer = Sizer(processor, manifest, earlier, decode)
         try:
-            build_index(manifest.path, folder / name, origin, sizer, workers, progress)
+            build_index(manifest.shards.name, records, folder / name, origin, sizer, workers, progress)
         except OSError as error:
-            raise DHPError(f"cannot index {manifest.path} into {folder}: {error}; try another --index-cache") from None
+            raise DHPError(
+                f"cannot index {manifest.shards.name} into {folder}: {error}; try another --index-cache"
+            ) from None
         return SizeIndex(folder / name)
 
 
-def _cache_folders(manifest: Path, prefix: str, settings: DataSettings) -> list[Path]:
+def _cache_folders(beside: str, prefix: str, settings: DataSettings) -> list[Path]:
     """Where an index may be. The user's own cache stands in for a folder that is read-only."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     own = Path(os.path.abspath(home), "megatron-dhp", "index")
     if settings.index_cache is None:
-        return [manifest.parent / ".dhp-index", own]
+        return [Path(os.path.abspath(beside), ".dhp-index"), own]
     named = Path(os.path.abspath(os.path.expanduser(settings.index_cache)))
     is_published = not os.access(named, os.W_OK) and os.access(named, os.X_OK) and any(named.glob(f"{prefix}-*.index"))
     return [named, own] if is_published else [named]
@@ -98,7 +101,7 @@ def _make_as_private(paths: Iterable[Path], manifest: Path) -> None:
 
 
 def _open_if_true(
-    path: Path, manifest: str, origin: IndexInputs, check_media: bool, workers: int | None
+    path: Path, records: Records, origin: IndexInputs, check_media: bool, workers: int | None
 ) -> SizeIndex | None:
     index = SizeIndex.try_open(path)
     if (
@@ -108,7 +111,7 @@ def _open_if_true(
     ):
         return None
     # An edit can keep the size and the time, and so does each node's faithful copy: only the bytes tell them apart.
-    if not index.is_untouched(manifest) and index.header["content"] != content_digest(manifest):
+    if not index.is_untouched(records) and index.header["content"] != records.content_digest():
         return None
     if not check_media:
         return index

@@ -7,8 +7,9 @@ from contextlib import suppress
 from megatron_dhp.data.blend import Manifest
 from megatron_dhp.data.conversation import Conversation
 from megatron_dhp.data.index.store import SizeIndex
-from megatron_dhp.data.manifest import parse_record, read_record, record_digest, record_name
+from megatron_dhp.data.manifest import record_digest, record_name
 from megatron_dhp.data.media.files import MediaInfo, file_stamp
+from megatron_dhp.data.records import Records, parse
 from megatron_dhp.errors import DHPError
 
 _CLOCK_SLACK = 1.0  # seconds by which a file system's clock may lag
@@ -18,16 +19,18 @@ class Source:
     """One manifest with its index, which reads any row on demand."""
 
     def __init__(self, manifest: Manifest, index: SizeIndex) -> None:
-        self.manifest, self.root, self.index = manifest.path, manifest.root, index
-        self._path, self._reading = os.path.abspath(manifest.path), manifest.reading
+        self.manifest, self.root, self.index = manifest.shards.name, manifest.root, index
+        self.records, self._reading = Records(manifest.shards.files), manifest.reading
         self.sides = manifest.reading.sides
         self._opened = time.time() - _CLOCK_SLACK
 
     def name(self, row: int) -> str:
-        return record_name(self.manifest, self.index.column("lines")[row], self.index.column("entries")[row])
+        shard, line, entry = self._values(row, "shards", "lines", "entries")
+        return record_name(self.records.names[shard], line, entry)
 
     def read(self, row: int) -> tuple[Conversation, list[MediaInfo]]:
-        return self._reading.samples(parse_record(self._text(row)))[row % self.sides], self.index.details(row)["media"]
+        record = parse(self._text(row), *self._values(row, "entries"))
+        return self._reading.samples(record)[row % self.sides], self.index.details(row)["media"]
 
     def refuse_replaced_media(self, row: int, *, unless_broken: bool = False) -> None:
         """Raises if other media stand where the row's were, since the plan has the sizes of the old ones.
@@ -56,14 +59,17 @@ class Source:
     def _is_recent(self, path: str) -> bool:
         return os.path.exists(path) and os.stat(path).st_ctime > self._opened
 
+    def _values(self, row: int, *columns: str) -> list[int]:
+        return [int(self.index.column(name)[row]) for name in columns]
+
     def _text(self, row: int) -> bytes:
-        offset, length = (int(self.index.column(name)[row]) for name in ("offsets", "lengths"))
+        shard, entry, offset, length = self._values(row, "shards", "entries", "offsets", "lengths")
         try:
-            text = read_record(self._path, offset, length, self.index.header["encoding"])
+            text = self.records.read(shard, entry, offset, length, self.index.kept(row))
         except OSError as error:
             raise DHPError(f"{self.name(row)}: cannot read the manifest: {error.strerror}") from None
         if record_digest(text) != self.index.column("digests")[row]:
-            if self.index.is_untouched(self._path):  # the file system shows no change, so the next start sees none
+            if self.index.is_untouched(self.records):  # the file system shows no change, so the next start sees none
                 with suppress(OSError):
                     self.index.path.unlink()
             raise DHPError(f"{self.name(row)}: the manifest has changed since it was indexed: start the job again")

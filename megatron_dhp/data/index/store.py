@@ -12,7 +12,8 @@ from typing import IO, TypedDict
 import numpy as np
 from typing_extensions import Self
 
-from megatron_dhp.data.media.files import MediaInfo, file_stamp
+from megatron_dhp.data.media.files import MediaInfo
+from megatron_dhp.data.records import Records
 from megatron_dhp.errors import DHPError
 from megatron_dhp.outputs import OWN_FILE, write_output
 from megatron_dhp.planner.sizes import SizeTable
@@ -26,6 +27,7 @@ _ALIGNMENT = 8
 _LONGEST_PATH = 2**16  # bytes, with room for the media root
 # All int64. One value a sample, but for sizes those of `LENGTH_FIELDS`, and for stamps one a media file.
 COLUMNS = (
+    "shards",
     "lines",
     "entries",
     "offsets",
@@ -37,6 +39,7 @@ COLUMNS = (
     "detail_ends",
     "stamps",
 )
+BLOBS = ("paths", "details", "kept")  # the sections that are no columns
 LENGTH_FIELDS = 3  # a size's first fields: tokens, vision tokens and patches
 
 
@@ -52,7 +55,7 @@ class IndexInputs(TypedDict):
 class Summary(IndexInputs):
     changed: int  # when the manifest last changed, by a clock that no program can set back
     content: str  # the digest of its bytes
-    encoding: str
+    columns: list[str]  # of those that --columns names, the ones that some row has
     reading: str  # its digest; absent in earlier releases, which had the defaults alone
     digest: str  # of the processor, and of every record with its `LENGTH_FIELDS`
     notes: dict[str, list[int]]  # for each remark on samples: how many, and the first one's row
@@ -99,7 +102,7 @@ class SizeIndex:
         weakref.finalize(self, os.close, self._descriptor)
         self.sizes = self.column("sizes").reshape(-1, LENGTH_FIELDS)
         self.counts_supervised = "supervised" in self._spans  # those of earlier releases do not
-        self.has_every_column = self._spans.keys() >= {"supervised", "openings"}
+        self.has_every_column = self._spans.keys() >= {"supervised", "openings", "shards"}
 
     @classmethod
     def try_open(cls, path: Path) -> Self | None:
@@ -114,10 +117,9 @@ class SizeIndex:
     def __reduce__(self) -> tuple[object, ...]:
         return _reopen, (self.path, self.header["digest"])
 
-    def is_untouched(self, manifest: str) -> bool:
+    def is_untouched(self, records: Records) -> bool:
         """Whether the file system says that nothing has happened to the manifest since it was indexed."""
-        stamp = file_stamp(manifest)
-        return stamp == self.header["manifest"] and os.stat(manifest).st_ctime_ns == self.header["changed"]
+        return records.stamp() == self.header["manifest"] and records.changed() == self.header["changed"]
 
     def column(self, name: str) -> np.ndarray:
         offset, size = self._spans[name]
@@ -138,6 +140,11 @@ class SizeIndex:
         details["media"] = [MediaInfo(*info) for info in media]
         return details
 
+    def kept(self, row: int) -> bytes | None:
+        """What it holds of a record whose file has no quick way to it. The offset of such a one is negative."""
+        offset, length = (int(self.column(name)[row]) for name in ("offsets", "lengths"))
+        return os.pread(self._descriptor, length, self._spans["kept"][0] + ~offset) if offset < 0 else None
+
     def files(self, size: int) -> Iterator[tuple[bytes, np.ndarray]]:
         """The media files in batches: about `size` bytes of paths, with NUL between them, and their stamps."""
         (offset, left), stamps = self._spans["paths"], self.column("stamps")
@@ -150,8 +157,8 @@ class SizeIndex:
 
 
 def write_index(path: Path, header: Summary, sections: Mapping[str, IO[bytes]], manifest: str) -> None:
-    """Writes the index, as private as its manifest. `sections` are the columns, `paths` and `details`, as files."""
-    sizes = {name: sections[name].tell() for name in (*COLUMNS, "paths", "details")}
+    """Writes the index, as private as its manifest. `sections` are the columns and `BLOBS`, as files."""
+    sizes = {name: sections[name].tell() for name in (*COLUMNS, *BLOBS)}
     line = _MAGIC + json.dumps({**header, "version": VERSION, "sections": sizes}).encode()
     with write_output(path, OWN_FILE, "wb", as_private_as=manifest) as file:
         file.write(line + b" " * (-(len(line) + 1) % _ALIGNMENT) + b"\n")

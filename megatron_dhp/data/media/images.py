@@ -7,10 +7,12 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
+from typing import IO
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, TiffImagePlugin
 
+from megatron_dhp.data.conversation import Stored
 from megatron_dhp.data.media.files import MAX_PIXELS, MediaInfo, check_pixels
 from megatron_dhp.data.media.timeline import Timeline
 from megatron_dhp.errors import DHPError
@@ -30,29 +32,29 @@ _DIM = 1 / 4  # of 16 bits' range. Values that all lie below it may as well be o
 _TO_8_BITS = "convert it to 8 bits, with the brightness that you mean"
 
 
-def probe_image(path: str) -> MediaInfo:
-    with _opened(path) as image:
+def probe_image(stored: Stored) -> MediaInfo:
+    with _opened(stored) as image:
         _require_still(image)
-        if _is_deep(image) or image.mode not in ("RGB", "RGBA", "L", "LA", "P", "1") or not _ends_well(image, path):
+        if _is_deep(image) or image.mode not in ("RGB", "RGBA", "L", "LA", "P", "1") or not _ends_well(image, stored):
             return MediaInfo(*_as_shown(image).shape[:2])
         # The base method reads the header alone; that of PNG would decode the image.
         on_its_side = Image.Image.getexif(image).get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
         return MediaInfo(*(image.size if on_its_side else image.size[::-1]))
 
 
-def read_image(path: str) -> np.ndarray:
+def read_image(stored: Stored) -> np.ndarray:
     """Upright uint8 [height, width, 3], with white behind whatever is transparent."""
-    with _opened(path) as image:
+    with _opened(stored) as image:
         return _as_shown(image)
 
 
-def is_animation(path: str) -> bool:
-    with _opened(path) as image:
+def is_animation(stored: Stored) -> bool:
+    with _opened(stored) as image:
         return _moves(image)
 
 
-def probe_animation(path: str, start: float, end: float) -> MediaInfo:
-    with _opened(path) as image:
+def probe_animation(stored: Stored, start: float, end: float) -> MediaInfo:
+    with _opened(stored) as image:
         numbers, milliseconds = _frame_numbers(image), []
         for number in numbers:
             image.seek(number)
@@ -64,9 +66,9 @@ def probe_animation(path: str, start: float, end: float) -> MediaInfo:
     return Timeline((ends - milliseconds) / 1000, float(1000 * len(numbers) / ends[-1])).cut(look, start, end)
 
 
-def read_animation(path: str, info: MediaInfo, pictures: Sequence[int]) -> Iterator[np.ndarray]:
+def read_animation(stored: Stored, info: MediaInfo, pictures: Sequence[int]) -> Iterator[np.ndarray]:
     """The given pictures, which ascend, each as `read_image` would give it."""
-    with _opened(path) as image:
+    with _opened(stored) as image:
         numbers = _frame_numbers(image)
         for picture in pictures:
             image.seek(numbers[info.first + picture])
@@ -79,10 +81,23 @@ def on_white(rgba: np.ndarray) -> np.ndarray:
     return np.array(Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB"))
 
 
+def is_image(content: bytes) -> bool:
+    """Whether a file with this content would be named as an image. A GIF is read as a video."""
+    try:
+        with _opened(content) as image:
+            return image.format != "GIF"
+    except DHPError:
+        return False
+
+
+def _stream(stored: Stored) -> IO[bytes]:
+    return io.BytesIO(stored) if isinstance(stored, bytes) else open(stored, "rb")
+
+
 @contextmanager
-def _opened(path: str) -> Iterator[Image.Image]:
+def _opened(stored: Stored) -> Iterator[Image.Image]:
     Image.init()
-    with open(path, "rb") as file, warnings.catch_warnings():
+    with _stream(stored) as file, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of size, which has our own limit, and of odd EXIF
         try:
             image = Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
@@ -94,10 +109,10 @@ def _opened(path: str) -> Iterator[Image.Image]:
         yield image
 
 
-def _ends_well(image: Image.Image, path: str) -> bool:
+def _ends_well(image: Image.Image, stored: Stored) -> bool:
     """Whether the header can be taken on trust. Only decoding shows whether another file is cut short."""
-    with open(path, "rb") as file:
-        file.seek(max(0, os.fstat(file.fileno()).st_size - _TAIL_BYTES))
+    with _stream(stored) as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
         ending = file.read()
     if image.format == "PNG" and _LATE_PNG_TAGS.search(ending, max(0, ending.rfind(b"IDAT"))):
         return False

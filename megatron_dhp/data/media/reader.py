@@ -7,9 +7,16 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from megatron_dhp.data.conversation import IMAGE_SUFFIXES, Medium
+from megatron_dhp.data.conversation import IMAGE_SUFFIXES, Medium, Stored
 from megatron_dhp.data.media.files import MediaInfo, file_stamp, list_frames, locate, require_regular
-from megatron_dhp.data.media.images import is_animation, probe_animation, probe_image, read_animation, read_image
+from megatron_dhp.data.media.images import (
+    is_animation,
+    is_image,
+    probe_animation,
+    probe_image,
+    read_animation,
+    read_image,
+)
 from megatron_dhp.data.media.videos import probe_video, read_video
 from megatron_dhp.errors import DHPError
 
@@ -17,13 +24,13 @@ from megatron_dhp.errors import DHPError
 def probe_medium(medium: Medium, root: str, stamps: dict[str, int]) -> MediaInfo:
     """Adds the files that the answer depends on to `stamps`, also when it fails."""
     source = _resolve(medium, root, stamps)
-    if isinstance(source, str):
+    if not isinstance(source, list):
         with _reading(source):
             if medium.kind == "image":
                 return probe_image(source)
             if _named_as_image(source):
                 return probe_animation(source, medium.start, medium.end)
-            return probe_video(source, stamps[source], medium.start, medium.end)
+            return probe_video(source, stamps[source] if isinstance(source, str) else 0, medium.start, medium.end)
 
     first, last = 0, len(source)
     if medium.start > 0 or medium.end < math.inf:
@@ -34,7 +41,8 @@ def probe_medium(medium: Medium, root: str, stamps: dict[str, int]) -> MediaInfo
             raise DHPError(f"none of the {len(source)} frames lies from {medium.start:g} s to {medium.end:g} s")
     sizes = []
     for path in source[first:last]:
-        stamps[path] = file_stamp(path)
+        if isinstance(path, str):
+            stamps[path] = file_stamp(path)
         with _reading(path):
             sizes.append(probe_image(path))
     return sizes[0]._replace(pictures=last - first, fps=medium.fps, first=first)
@@ -43,7 +51,7 @@ def probe_medium(medium: Medium, root: str, stamps: dict[str, int]) -> MediaInfo
 def read_pictures(medium: Medium, root: str, info: MediaInfo, pictures: Sequence[int]) -> Iterator[np.ndarray]:
     """The given pictures, which ascend, as upright uint8 [height, width, 3]."""
     source = _resolve(medium, root, {})
-    if isinstance(source, str):
+    if not isinstance(source, list):
         with _reading(source):
             if medium.kind == "image":
                 yield read_image(source)
@@ -57,15 +65,15 @@ def read_pictures(medium: Medium, root: str, info: MediaInfo, pictures: Sequence
             yield read_image(path)
 
 
-def _resolve(medium: Medium, root: str, stamps: dict[str, int]) -> str | list[str]:
+def _resolve(medium: Medium, root: str, stamps: dict[str, int]) -> Stored | list[Stored]:
     """One file, or the frames of a video."""
     names = medium.source if isinstance(medium.source, tuple) else (medium.source,)
-    path, *others = (locate(root, name, stamps) for name in names)
+    path, *others = (name if isinstance(name, bytes) else locate(root, name, stamps) for name in names)
     if others:
         return [path, *others]
     if medium.kind == "image":
         return path
-    if not os.path.isdir(path):
+    if isinstance(path, bytes) or not os.path.isdir(path):
         with _reading(path):
             return [path] if _named_as_image(path) and not is_animation(path) else path
     try:
@@ -74,17 +82,19 @@ def _resolve(medium: Medium, root: str, stamps: dict[str, int]) -> str | list[st
         raise DHPError(f"cannot read {path!r}: {error.strerror}") from None
     if not frames:
         raise DHPError(f"the folder {path!r} holds no frames ({', '.join(IMAGE_SUFFIXES)})")
-    return frames
+    return [*frames]
 
 
-def _named_as_image(path: str) -> bool:
-    return path.lower().endswith(IMAGE_SUFFIXES)
+def _named_as_image(path: Stored) -> bool:
+    return is_image(path) if isinstance(path, bytes) else path.lower().endswith(IMAGE_SUFFIXES)
 
 
 @contextmanager
-def _reading(path: str) -> Iterator[str]:
+def _reading(path: Stored) -> Iterator[Stored]:
     try:
-        require_regular(path)
+        if isinstance(path, str):
+            require_regular(path)
         yield path
     except Exception as error:  # decoders raise nearly anything at a damaged file
-        raise DHPError(f"cannot read {path!r}: {getattr(error, 'strerror', None) or error}") from error
+        name = repr(path) if isinstance(path, str) else f"the {len(path):,} bytes that the sample holds"
+        raise DHPError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from error

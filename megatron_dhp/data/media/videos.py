@@ -1,5 +1,6 @@
 """Video files, through PyAV. Pictures are counted from packets, since headers often lack the count or lie."""
 
+import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from av.stream import Disposition
 from av.video.reformatter import VideoReformatter
 from packaging.version import Version
 
+from megatron_dhp.data.conversation import Stored
 from megatron_dhp.data.media.files import MAX_PIXELS, MediaInfo, check_pictures, check_pixels, pack, unpack
 from megatron_dhp.data.media.images import on_white
 from megatron_dhp.data.media.timeline import Timeline, average_rate
@@ -65,8 +67,8 @@ class _Survey:
     promised: float  # the duration in its header, if the file falls short of it; else 0
 
 
-def probe_video(path: str, stamp: int, start: float, end: float) -> MediaInfo:
-    survey = _survey(path, stamp)
+def probe_video(stored: Stored, stamp: int, start: float, end: float) -> MediaInfo:
+    survey = _survey(stored, stamp)
     if survey.promised and end > (last := survey.timeline.seconds[-1]):
         raise DHPError(
             f"it is cut short: its pictures end at {last:.2f} s of {survey.promised:.2f} s. Copy it again, or give "
@@ -80,10 +82,10 @@ def probe_video(path: str, stamp: int, start: float, end: float) -> MediaInfo:
     return info._replace(times=pack(times), keys=pack(keys[max(0, low - 1) : high]))
 
 
-def read_video(path: str, info: MediaInfo, pictures: Sequence[int]) -> Iterator[np.ndarray]:
+def read_video(stored: Stored, info: MediaInfo, pictures: Sequence[int]) -> Iterator[np.ndarray]:
     """The given pictures, which ascend, as a player shows them: uint8 [height, width, 3]."""
     reformatter = VideoReformatter()
-    for frame in _seek_frames(path, info, pictures) if info.times else _count_frames(path, info, pictures):
+    for frame in _seek_frames(stored, info, pictures) if info.times else _count_frames(stored, info, pictures):
         yield _as_shown(frame, info, reformatter)
 
 
@@ -99,10 +101,11 @@ def _as_shown(frame: av.VideoFrame, info: MediaInfo, reformatter: VideoReformatt
 
 
 @contextmanager
-def _opened(path: str) -> Iterator[_Video]:
+def _opened(stored: Stored) -> Iterator[_Video]:
     options = {"max_pixels": str(MAX_PIXELS)}
+    file = io.BytesIO(stored) if isinstance(stored, bytes) else f"file:{stored}"
     try:
-        container = av.open(f"file:{path}", "r", options=options, container_options=_OPTIONS, **_LENIENT)
+        container = av.open(file, "r", options=options, container_options=_OPTIONS, **_LENIENT)
     except (ValueError, EOFError):
         raise DHPError("it is damaged, or not a video in a known container (playlists are refused)") from None
     with container:
@@ -117,8 +120,8 @@ def _opened(path: str) -> Iterator[_Video]:
 
 
 @lru_cache(maxsize=8)  # clips of one long video tend to stand together
-def _survey(path: str, stamp: int) -> _Survey:
-    with _opened(path) as video:
+def _survey(stored: Stored, stamp: int) -> _Survey:
+    with _opened(stored) as video:
         container, stream, name = video.container, video.stream, video.container.format.name
         frame = next(container.decode(stream), None)
         if frame is None:
@@ -137,9 +140,9 @@ def _survey(path: str, stamp: int) -> _Survey:
             if each.start_time is not None
         ]
         lead = (first or 0) * unit - max(0, min(sounds, default=np.inf))
-    packets = packets or _times_from_packets(path, first)
+    packets = packets or _times_from_packets(stored, first)
     if packets.times is None:
-        with _opened(path) as video:
+        with _opened(stored) as video:
             seconds = np.arange(sum(1 for _ in video.frames())) / rate
     else:
         seconds = (packets.times - packets.times[0]) * unit
@@ -192,12 +195,12 @@ def _times_from_table(container: InputContainer, stream: av.VideoStream, first: 
     return _Packets(times, times[table[:, 1] > 0])
 
 
-def _times_from_packets(path: str, first: int | None) -> _Packets:
+def _times_from_packets(stored: Stored, first: int | None) -> _Packets:
     """Reads the file through without decoding. `first` is the first picture's timestamp, if it can be trusted."""
     times: list[int] = []
     keys: list[int] = []
     count, ends = 0, dict[int, int]()
-    with _opened(path) as video:
+    with _opened(stored) as video:
         streams, in_avi = video.container.streams, video.container.format.name == "avi"
         for packet in video.container.demux():
             if not packet.size or packet.is_discard:
@@ -223,8 +226,8 @@ def _times_from_packets(path: str, first: int | None) -> _Packets:
     return _Packets(ordered if trusted else None, np.array(keys, np.int64), end)
 
 
-def _count_frames(path: str, info: MediaInfo, pictures: Sequence[int]) -> Iterator[av.VideoFrame]:
-    with _opened(path) as video:
+def _count_frames(stored: Stored, info: MediaInfo, pictures: Sequence[int]) -> Iterator[av.VideoFrame]:
+    with _opened(stored) as video:
         frames = enumerate(video.frames())
         for picture in pictures:
             frame = next((frame for number, frame in frames if number == info.first + picture), None)
@@ -233,10 +236,10 @@ def _count_frames(path: str, info: MediaInfo, pictures: Sequence[int]) -> Iterat
             yield frame
 
 
-def _seek_frames(path: str, info: MediaInfo, pictures: Sequence[int]) -> Iterator[av.VideoFrame]:
+def _seek_frames(stored: Stored, info: MediaInfo, pictures: Sequence[int]) -> Iterator[av.VideoFrame]:
     times, keys = unpack(info.times), unpack(info.keys)
     done = 0
-    with _opened(path) as video:
+    with _opened(stored) as video:
         frames, position = video.frames(), None
         for picture in pictures:
             wanted = int(times[picture])
@@ -258,7 +261,7 @@ def _seek_frames(path: str, info: MediaInfo, pictures: Sequence[int]) -> Iterato
             yield frame
             position, done = wanted, done + 1
     if done < len(pictures):
-        yield from _scan_frames(path, info, times, pictures[done:])
+        yield from _scan_frames(stored, info, times, pictures[done:])
 
 
 def _advance(frames: Iterator[av.VideoFrame], wanted: int) -> av.VideoFrame | None:
@@ -266,9 +269,11 @@ def _advance(frames: Iterator[av.VideoFrame], wanted: int) -> av.VideoFrame | No
     return frame if frame is not None and frame.pts == wanted else None
 
 
-def _scan_frames(path: str, info: MediaInfo, times: np.ndarray, pictures: Sequence[int]) -> Iterator[av.VideoFrame]:
+def _scan_frames(
+    stored: Stored, info: MediaInfo, times: np.ndarray, pictures: Sequence[int]
+) -> Iterator[av.VideoFrame]:
     """Reads from the start, where seeking fails. A lone packet that shows nothing leaves the last picture up."""
-    with _opened(path) as video:
+    with _opened(stored) as video:
         frames = (frame for frame in video.frames() if frame.pts is not None)
         shown, coming = None, next(frames, None)
         for picture in pictures:

@@ -164,6 +164,10 @@ class Processor:
         """uint8 [n, pictures, height, width, 3] to the vision tower's `pixel_values`. `video` is `Frame.video`."""
         raise DHPError(f"{self.name} takes no pictures: use a vision-language model")
 
+    def model_inputs(self, frames: Sequence[Frame], values: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
+        """What transformers' model takes of one sample's frames, from what `normalize` made of each."""
+        return {"pixel_values": torch.cat(list(values))} if frames else {}
+
     def _text(self, conversation: Conversation, shown: Sequence[Shown]) -> tuple[list[int], list[str]]:
         """The ids that go before the text, and the text in stretches, of which those at odd places are supervised."""
         if conversation.document is not None:

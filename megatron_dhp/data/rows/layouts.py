@@ -20,6 +20,7 @@ from megatron_dhp.errors import DHPError
 MAX_TURNS = 2_000
 
 TURNS_KEYS = ("messages", "conversations", "conversation")
+_ROUNDS = ({"user", "assistant"}, {"human", "assistant"})
 _ANSWER_KEYS = ("completion", "output", "response")
 SYSTEM_KEYS = ("system", "system_prompt")
 MEDIA_KEYS = frozenset(kind + ending for kind in KINDS for ending in ("", "s"))
@@ -72,7 +73,9 @@ def read_conversation(record: Json, most_tiles: int | None = None) -> Conversati
     variables, for_each_medium = _keyword_arguments(row)
     places = _place_media(turns, listed := {kind: listed_files(row, kind) for kind in KINDS})
     if not places and (key := next((key for key in sorted(row.keys() & OTHER_MEDIA_KEYS) if row[key]), None)):
-        raise DHPError(f'the sample has "{key}" and no media: write it as "image" or "video", or remove it')
+        raise DHPError(
+            f'the sample has "{key}" and no media: write it as "image" or "video", as --columns can, or remove it'
+        )
     media = iter(read_media(places, listed, row, for_each_medium, most_tiles) if places else ())
     return Conversation(
         [
@@ -94,7 +97,7 @@ def written_turns(row: Fields) -> list[dict[str, Json]] | None:
     """The turns as they are written, or None for plain text."""
     messages = one_of(row, TURNS_KEYS, "the sample")
     if not is_blank(messages):
-        messages = unquoted(messages, "the list of turns")
+        messages = listed_turns(messages)
         if _are_pairs(row.get("history")) and row["history"]:
             raise DHPError('the sample has both a list of turns and a "history": write it as turns, or remove it')
     elif isinstance(row.get("text"), str) and not _restates_alpaca(row):
@@ -110,9 +113,27 @@ def written_turns(row: Fields) -> list[dict[str, Json]] | None:
     if not isinstance(messages, list) or not messages or not all(isinstance(message, dict) for message in messages):
         refuse_other_objectives(row, is_document=False)
         raise DHPError(
-            f'the sample needs a list of turns under "messages" or "conversations", or a "text": {brief(row)}'
+            f'the sample needs a list of turns under "messages" or "conversations", or a "text": {brief(row)}. Name '
+            "other keys with --columns, as in question=query,answer=response, and give --prompt if there is no question"
         )
     return messages
+
+
+def listed_turns(written: Json) -> Json:
+    """Also from a string of JSON, from a list for each key, and from a question and its answer in one object."""
+    turns = unquoted(written, "the list of turns")
+    is_columns = isinstance(turns, dict) and all(isinstance(column, list) for column in turns.values())
+    if is_columns and len(set(map(len, turns.values()))) == 1:
+        turns = [dict(zip(turns, values, strict=True)) for values in zip(*turns.values(), strict=True)]
+    if isinstance(turns, list) and all(
+        isinstance(turn, dict) and turn.keys() - {"source"} in _ROUNDS for turn in turns
+    ):
+        return [
+            {"role": role, "content": turn[role]}
+            for turn in turns
+            for role in ("user" if "user" in turn else "human", "assistant")
+        ]
+    return turns
 
 
 def asked(row: Fields) -> list[dict[str, Json]]:
@@ -150,7 +171,10 @@ def _after_history(row: Fields, question: Json) -> list[dict[str, Json]]:
 
 def _document(row: Fields) -> str:
     if key := next((key for key in (*sorted(MEDIA_KEYS), *SYSTEM_KEYS, "tools") if row.get(key)), None):
-        raise DHPError(f'a sample of plain "text" has no place for "{key}": write it as "messages", or remove the key')
+        raise DHPError(
+            f'a sample of plain "text" has no place for "{key}": write it as "messages", remove the key, or '
+            "make it an answer with --columns text=response and --prompt"
+        )
     if not row["text"].strip():
         raise DHPError('the "text" is empty, so there is nothing to learn from: remove the sample')
     return row["text"]
@@ -169,7 +193,7 @@ def refuse_other_objectives(row: Fields, *, is_document: bool) -> None:
         if key in _SWITCHES and truth(value) is False and (value is False or not is_document):
             raise DHPError(
                 f'the sample has "{key}": {brief(value)}, which {_SWITCHES[key]}: for fine-tuning remove the sample, '
-                "or rename the key if it means something else"
+                f"or rename the key if it means something else, or pass --columns {key}="
             )
 
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from reprlib import repr as brief
 from typing import NamedTuple
 
-from megatron_dhp.data.conversation import IMAGE_SUFFIXES, Json, Medium, Sampling
+from megatron_dhp.data.conversation import IMAGE_SUFFIXES, Json, Medium, Sampling, Stored
+from megatron_dhp.data.rows.embedded import BYTES_KEYS, decoded, is_embedded_picture, path_or_bytes
 from megatron_dhp.data.rows.values import Fields, fields_of, is_blank, one_of, quantity
 from megatron_dhp.errors import DHPError
 
@@ -40,7 +41,7 @@ OPTION_KEYS = frozenset(key for names in _NAMES.values() for key in names) | {"c
 
 _FILE_KEYS = ("image", "video", "path", "image_path", "video_path", "frames", "value")
 _URL_KEYS = ("url", "image_url", "video_url")  # beside a file, they only say where it came from
-_PATH_KEYS = (*_FILE_KEYS, *_URL_KEYS)
+_PATH_KEYS = (*BYTES_KEYS, *_FILE_KEYS, *_URL_KEYS)
 # On a medium, a key with one of these words is an instruction. Any other is metadata, such as "width" or "licence".
 _INSTRUCTION = re.compile(
     r"(?:^|[-_ ])(?:pixels?|(?:n|num)?frames?|fps|tiles?|patch(?:es)?|tokens|sample(?!_id)|sampling|stride"
@@ -78,7 +79,10 @@ def listed_files(row: Fields, kind: str) -> list[Json]:
 
 def as_videos(entries: list[Json], places: int) -> list[Json]:
     """A list of pictures is the frames of one video, unless each has a place of its own, as animations do."""
-    are_pictures = all(isinstance(entry, str) and entry.lower().endswith(IMAGE_SUFFIXES) for entry in entries)
+    are_pictures = all(
+        is_embedded_picture(entry) or (isinstance(entry, str) and entry.lower().endswith(IMAGE_SUFFIXES))
+        for entry in entries
+    )
     return [entries] if are_pictures and 1 < len(entries) != places else entries
 
 
@@ -129,15 +133,10 @@ def _fill(places: Sequence[Place], listed: dict[str, list[Json]]) -> list[Place]
 
 
 def _medium(place: Place, shared: dict[str, float], shares_fps: bool) -> Medium:
-    kind, fields, name = place.kind, place.fields, f"the {place.kind}"
-    while isinstance(source := one_of(fields, _FILE_KEYS, name) or one_of(fields, _URL_KEYS, name), dict):
-        fields = {key: value for key, value in fields.items() if key not in _PATH_KEYS} | fields_of(source)
+    kind = place.kind
+    source, fields = _unwrapped(kind, place.fields)
     own = _options(kind, fields)
     _refuse_other_instructions(kind, fields)
-    if kind == "video" and isinstance(source, list) and source and all(isinstance(frame, str) for frame in source):
-        source = tuple(source)
-    elif not isinstance(source, str) or not source:
-        raise DHPError(f"the {kind} is given as {brief(source)}: give the path of a local file")
     if own.keys() & {"nframes", "sample_fps", "fps"}:
         shared = {key: value for key, value in shared.items() if key not in ("nframes", "sample_fps")}
     options = {**shared, **own}
@@ -146,12 +145,31 @@ def _medium(place: Place, shared: dict[str, float], shares_fps: bool) -> Medium:
         raise DHPError(f"the video ends at {end:g} s and starts at {start:g} s: give an end after the start")
 
     # As in qwen-vl-utils, "fps" on a file is the rate to sample at, and "sample_fps" on frames is the rate they have.
-    if isinstance(source, str) and source.lower().endswith(_FILE_SUFFIXES):
+    if isinstance(source, bytes) or (isinstance(source, str) and source.lower().endswith(_FILE_SUFFIXES)):
         if fps and (shares_fps or "fps" in own):
             options.setdefault("sample_fps", fps)
     elif fps is None and "sample_fps" in options:
         fps = options.pop("sample_fps") if "nframes" in options else options["sample_fps"]
     return Medium(kind, source, start, end, fps, _sampling(options))
+
+
+def _unwrapped(kind: str, fields: Fields) -> tuple[Stored | tuple[Stored, ...], Fields]:
+    """A medium's source, and the keys around it. Beside bytes, a path only says what the file was called."""
+    name = f"the {kind}"
+    if content := one_of(fields, BYTES_KEYS, name):
+        return decoded(content), fields
+    source = one_of(fields, _FILE_KEYS, name) or one_of(fields, _URL_KEYS, name)
+    if isinstance(source, dict):
+        return _unwrapped(
+            kind, {key: value for key, value in fields.items() if key not in _PATH_KEYS} | fields_of(source)
+        )
+    if isinstance(source, str) and source:
+        return path_or_bytes(source), fields
+    if kind == "video" and isinstance(source, list) and source:
+        frames = [_unwrapped("frame", {"path": frame}) for frame in source]
+        if all(own.keys() <= set(_PATH_KEYS) for _, own in frames):
+            return tuple(frame for frame, _ in frames if not isinstance(frame, tuple)), fields
+    raise DHPError(f"the {kind} is given as {brief(source)}: give the path of a local file")
 
 
 def _options(kind: str, fields: Fields) -> dict[str, float]:

@@ -11,12 +11,13 @@ from megatron_dhp.data.rows.layouts import (
     SYSTEM_KEYS,
     TURNS_KEYS,
     asked,
+    listed_turns,
     read_conversation,
     refuse_other_objectives,
     written_turns,
 )
 from megatron_dhp.data.rows.turns import role_of
-from megatron_dhp.data.rows.values import Fields, is_blank, one_of, unquoted
+from megatron_dhp.data.rows.values import Fields, is_blank, one_of
 from megatron_dhp.errors import DHPError
 
 _CHOSEN_KEYS, _REJECTED_KEYS = ("chosen", "chosen_response"), ("rejected", "rejected_response")
@@ -89,8 +90,7 @@ def _beside_turns(row: Fields, rejected: Json, own: Fields) -> list[_Side]:
     for key, names in _OWN_KEYS.items():
         if key not in own and (name := next((name for name in names if row.get(name)), None)):
             raise DHPError(f'the sample has "{name}" and "rejected_messages": add "{key}", as [] if that side has none')
-    others = unquoted(row["rejected_messages"], '"rejected_messages"')
-    return [chosen, _last_round(_as_turns(others, "rejected_messages"))]
+    return [chosen, _last_round(_as_turns(listed_turns(row["rejected_messages"]), "rejected_messages"))]
 
 
 def _last_round(turns: _Turns) -> _Side:
@@ -127,7 +127,7 @@ def _after_prompt(row: Fields, chosen: _Turns, rejected: _Turns) -> list[_Side]:
     if is_blank(turns := one_of(row, TURNS_KEYS, "the sample")):
         prompt = asked(row)
     else:
-        prompt = _as_turns(unquoted(turns, "the list of turns"), "conversations")
+        prompt = _as_turns(listed_turns(turns), "conversations")
     if not prompt:
         raise DHPError(
             'the pair has no question: give it "prompt", "question", "instruction" or a list of turns, or name its '

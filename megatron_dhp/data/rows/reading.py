@@ -5,11 +5,15 @@ import json
 from reprlib import repr as brief
 from typing import NamedTuple
 
-from megatron_dhp.data.conversation import Conversation, Json
-from megatron_dhp.data.rows.layouts import read_conversation
+from megatron_dhp.data.conversation import IMAGE_SUFFIXES, Conversation, Json
+from megatron_dhp.data.rows.columns import Columns, renamed
+from megatron_dhp.data.rows.embedded import BYTES, holds_media
+from megatron_dhp.data.rows.layouts import MEDIA_KEYS, TURNS_KEYS, read_conversation
 from megatron_dhp.data.rows.pairs import read_pair
-from megatron_dhp.data.rows.values import fields_of
+from megatron_dhp.data.rows.values import Fields, is_blank
 from megatron_dhp.errors import DHPError
+
+_QUESTION_KEYS = (*TURNS_KEYS, "query", "question", "prompt", "instruction")
 
 
 class Reading(NamedTuple):
@@ -17,6 +21,9 @@ class Reading(NamedTuple):
 
     most_tiles: int | None = None  # for the images of a row together, as a meta file sets it
     pairs: bool = False
+    columns: Columns = ()
+    prompt: str | None = None
+    names_files: bool = False  # "file_name" is a row's medium, as in the metadata of an image or video folder
 
     @property
     def sides(self) -> int:
@@ -25,13 +32,36 @@ class Reading(NamedTuple):
 
     @property
     def digest(self) -> str:
-        """Of what changes a row's text. Empty under the defaults, which indexes and checkpoints have always had."""
-        given = {key: value for key, value in self._asdict().items() if value and key != "most_tiles"}
-        return hashlib.sha256(json.dumps(given).encode()).hexdigest()[:8] if given else ""
+        """Of the flags among these. Empty under the defaults, which indexes and checkpoints have always had."""
+        flags = [self.pairs, self.columns, self.prompt]
+        return hashlib.sha256(json.dumps(flags).encode()).hexdigest()[:8] if any(flags) else ""
 
     def samples(self, record: Json) -> list[Conversation]:
         if not isinstance(record, dict):
             raise DHPError(f"a sample must be a JSON object, not {brief(record)}")
-        if self.pairs:
-            return read_pair(fields_of(record), self.most_tiles)
-        return [read_conversation(record, self.most_tiles)]
+        row = renamed(record, self.columns)
+        if self.names_files and isinstance(name := row.get("file_name"), str):
+            is_picture = name.lower().endswith((*IMAGE_SUFFIXES, ".gif"))
+            row |= {} if any(row.get(key) for key in MEDIA_KEYS) else {"image" if is_picture else "video": name}
+        if self.prompt and all(is_blank(row.get(key)) for key in _QUESTION_KEYS):
+            row["instruction" if "output" in row else "query"] = self.prompt
+        samples = read_pair(row, self.most_tiles) if self.pairs else [read_conversation(row, self.most_tiles)]
+        _refuse_misplaced_bytes(row, samples)
+        return samples
+
+    def names_in(self, record: Json) -> list[str]:
+        """The columns that are to be renamed, and that the record has under either name."""
+        keys = {key.strip().lower() for key in record} if self.columns and isinstance(record, dict) else ()
+        return [theirs for theirs, ours in self.columns if theirs in keys or ours in keys]
+
+
+def _refuse_misplaced_bytes(row: Fields, samples: list[Conversation]) -> None:
+    if not samples[0].media and (key := next((key for key, value in row.items() if holds_media(value)), None)):
+        raise DHPError(
+            f'"{key[:40]}" holds a picture that would not be shown: pass --columns {key[:40]}=image (or =video), '
+            f"or leave it out with --columns {key[:40]}="
+        )
+    for sample in samples:
+        texts = [sample.context, sample.document, *(part for turn in sample.turns for part in turn.parts)]
+        if any(isinstance(text, str) and BYTES in text for text in texts):
+            raise DHPError("the sample has bytes where text belongs: store that column as strings")

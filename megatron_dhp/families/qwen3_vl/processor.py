@@ -20,6 +20,8 @@ from megatron_dhp.data.settings import DataSettings
 from megatron_dhp.families.qwen3_vl.sampler import END, IMAGE, START, USUAL_PAIR_TOKENS, VIDEO, QwenSampler, size_limits
 from megatron_dhp.hf_checkpoint import Checkpoint
 
+_INPUT_NAMES = (("pixel_values", "image_grid_thw"), ("pixel_values_videos", "video_grid_thw"))
+
 
 class Qwen3VLSampler(QwenSampler):
     default_patch = 16
@@ -100,6 +102,15 @@ class Qwen3VLProcessor(VisionProcessor):
         # Rows go cell by cell, then patch by patch within a cell; a row is [channel, time, y, x].
         rows = cells.expand(-1, grid.depth, *[-1] * 7).permute(0, 2, 5, 3, 6, 8, 1, 4, 7)
         return rows.reshape(-1, 3 * grid.depth * grid.patch**2)
+
+    def model_inputs(self, frames: Sequence[Frame], values: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Each pair of frames goes as a video of its own, since the encoder attends within one."""
+        inputs, patch = {}, self.sampler.patch
+        for video, (pixels, grids) in enumerate(_INPUT_NAMES):
+            if own := [number for number, frame in enumerate(frames) if frame.video == video]:
+                inputs[pixels] = torch.cat([values[number] for number in own])
+                inputs[grids] = torch.tensor([[1, *(side // patch for side in frames[n].shape[1:])] for n in own])
+        return inputs
 
     def positions(self, length: int, frames: Sequence[Frame]) -> np.ndarray:
         """Text counts on along all axes. Adjoining frames start together, and use up their longest axis."""

@@ -1,10 +1,13 @@
 """SmolVLM: an image is a grid of square tiles and a global view, and a video frame is a global view with its time."""
 
 import math
+from collections.abc import Sequence
 from datetime import timedelta
 
 import numpy as np
+import torch
 
+from megatron_dhp.batch.sample import Frame
 from megatron_dhp.data.conversation import Json, Medium
 from megatron_dhp.data.media.files import MediaInfo
 from megatron_dhp.data.processors.pixels import PixelFormat, Shown, Size, View
@@ -120,6 +123,9 @@ class SmolVLMProcessor(VisionProcessor):
     def __init__(self, checkpoint: Checkpoint, settings: DataSettings) -> None:
         self.markers = {"image": IMAGE, "video": VIDEO} if checkpoint.model_type == "smolvlm" else {"image": IMAGE}
         super().__init__(checkpoint, settings)
+
+    def model_inputs(self, frames: Sequence[Frame], values: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
+        return {name: tiles[None] for name, tiles in super().model_inputs(frames, values).items()}
 
     def template_part(self, kind: str) -> Json:
         """The published template passes over a video. transformers swaps in one that writes its marker like text."""
