@@ -27,5 +27,5 @@ def test_the_examples(tmp_path, checkpoints, monkeypatch):
 
 
 def test_every_flag_is_documented():
-    pages = PAGE + (DOCS / "media.md").read_text(encoding="utf-8")
+    pages = PAGE + "".join((DOCS / name).read_text(encoding="utf-8") for name in ("media.md", "datasets.md"))
     assert [field.name for field in fields(DataSettings) if f"`{flag(field.name)}" not in pages] == []
