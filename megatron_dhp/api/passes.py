@@ -127,6 +127,6 @@ class ModelPass:
         starts = (np.cumsum(counts) - counts)[np.searchsorted(numbers, batch.sample_of_row[supervised])]
         slots = upload(starts + batch.on_host.columns["slot"][supervised], own.device)
         whole = own.new_zeros(2, sum(counts))
-        if batch.group.size() > 1 and sum(counts):
+        if batch.group.size() > 1 and whole.numel():
             dist.all_reduce(whole.index_copy_(1, slots, own.detach()), group=batch.group)
         return dict(zip(numbers, whole.index_copy(1, slots, own).split(counts, dim=1), strict=True))

@@ -44,12 +44,10 @@ def load_chunks(
     words = description.text.vocab_size
     words += -words % (_WORDS_UNIT * config.tensor_model_parallel_size)
     encoder = description.encoder
-    vision = encoder and vision_shape(encoder, frame_patches(encoder), trainable=not tuning.freeze_encoder)
+    vision = vision_shape(encoder, frame_patches(encoder), trainable=not tuning.freeze_encoder) if encoder else None
     shape = model_shape(config, words, trainable=not tuning.freeze_language, vision=vision)
-    virtual, chunks = config.virtual_pipeline_model_parallel_size, []
-    for stage in range(virtual) if virtual else [None]:
-        place = {"ignore_virtual": stage is None, "vp_stage": stage}
-        model = VisionLanguageModel(
+    models = [
+        VisionLanguageModel(
             config,
             description,
             normalize,
@@ -57,18 +55,23 @@ def load_chunks(
             tuning=tuning,
             planning_shape=shape,
             vp_stage=stage,
-            pre_process=parallel_state.is_pipeline_first_stage(**place),
-            post_process=parallel_state.is_pipeline_last_stage(**place),
+            pre_process=parallel_state.is_pipeline_first_stage(stage is None, stage),
+            post_process=parallel_state.is_pipeline_last_stage(stage is None, stage),
         )
-        job.together(lambda model=model: fill_parameters(model, stored))  # type: ignore[misc]
-        for parameter in model.parameters():
-            set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
-        chunk = model.to(job.device) if dtype == torch.float32 else Float16Module(config, model.to(job.device))
-        if not tuning.freeze_language:
-            sharing = {"use_distributed_optimizer": distributed_optimizer, "grad_reduce_in_fp32": not config.fp16}
-            chunk = DistributedDataParallel(config, DistributedDataParallelConfig(**sharing), chunk)
-        chunks.append(chunk)
-    return chunks
+        for stage in range(config.virtual_pipeline_model_parallel_size or 0) or [None]
+    ]
+    chunks = job.together(lambda: [_filled(model, stored, job.device) for model in models])
+    if tuning.freeze_language:
+        return chunks
+    sharing = {"use_distributed_optimizer": distributed_optimizer, "grad_reduce_in_fp32": not config.fp16}
+    return [DistributedDataParallel(config, DistributedDataParallelConfig(**sharing), chunk) for chunk in chunks]
+
+
+def _filled(model: VisionLanguageModel, stored: StoredWeights, device: torch.device) -> ModelChunk:
+    fill_parameters(model, stored)
+    for parameter in model.to(device).parameters():
+        set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
+    return model if model.config.params_dtype == torch.float32 else Float16Module(model.config, model)
 
 
 def _open(hf_model: FilePath) -> tuple[ModelDescription, StoredWeights]:

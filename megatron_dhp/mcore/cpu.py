@@ -73,6 +73,10 @@ def _on_cpu(factory: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _redirect_tensors() -> None:
+    # `with torch.device(...)` lists the factories at its first use. Were ours listed, it would do nothing, and
+    # transformers would load models with their rotary tables unset.
+    with torch.device("meta"):
+        torch.empty(0)
     """Makes tensors meant for CUDA on the CPU. A torch function mode would be slower, and is off in backward."""
     for name in _FACTORIES:
         _patches.set(torch, name, _on_cpu(getattr(torch, name)))

@@ -174,10 +174,8 @@ def _best_degrees(problem: Problem, rows: list[SampleSize], atoms: list[_Atom], 
 
     best[i][j] = min over e of max(best[i-1][j-e], time of atom i with e more ranks), for j spare ranks.
     """
-    # Left to infer these types, mypy tries NumPy's overloads for many minutes.
-    best: np.ndarray = np.zeros(spare + 1)
-    spent: np.ndarray = np.arange(spare + 1)
-    useful: np.ndarray
+    best = np.zeros(spare + 1)
+    spent = np.arange(spare + 1)
     choices, priced = [], None
     for atom in atoms:
         pack = [rows[sample] for sample in atom.samples]
@@ -186,11 +184,10 @@ def _best_degrees(problem: Problem, rows: list[SampleSize], atoms: list[_Atom], 
             # More ranks for no less time is never the answer.
             useful = np.flatnonzero(seconds < np.minimum.accumulate(np.concatenate([[np.inf], seconds[:-1]])))
         # As this atom gets more ranks its time falls and the others' rises, so the best share lies where they cross.
-        others_keep_up_from: np.ndarray = useful + np.searchsorted(-best, -seconds[useful], side="right")
-        crossing: np.ndarray = np.searchsorted(others_keep_up_from, spent, side="right")
-        shares: np.ndarray = useful.take([crossing - 1, crossing], mode="clip")
-        slowest: np.ndarray = np.maximum(best[spent - shares], seconds[shares])
-        makespans: np.ndarray = np.where(shares <= spent, slowest, np.inf)
+        others_keep_up_from = useful + np.searchsorted(-best, -seconds[useful], side="right")
+        crossing = np.searchsorted(others_keep_up_from, spent, side="right")
+        shares = useful.take([crossing - 1, crossing], mode="clip")
+        makespans = np.where(shares <= spent, np.maximum(best[spent - shares], seconds[shares]), np.inf)
         choices.append(shares[makespans.argmin(axis=0), spent].astype(np.int32))
         best = makespans.min(axis=0)
     degrees = []

@@ -242,6 +242,8 @@ def regrouped(**sizes):
 def on_three_ranks(folders, manifest):
     dist.init_process_group("gloo")
     with regrouped() as job:
+        with torch.device("meta"):  # on which transformers' loading rests
+            assert torch.arange(2).is_meta
         planned = assert_like_transformers(job, folders["qwen3"], text_samples(LENGTHS), 256)
         assert planned.last_pass["dhp/largest-group"] > 1
         assert_mistakes_stop_every_rank(job, planned)

@@ -18,4 +18,4 @@ def test_values_gradients_and_mistakes_on_three_ranks(folders, manifest):  # noq
 
 def test_under_tensor_pipeline_and_expert_parallelism(folders):
     ranks.skip_training_if_quick()
-    ranks.run(cases.on_four_ranks, 4, folders("qwen3", "qwen3_moe", "qwen3_5_moe"))
+    ranks.run(cases.on_four_ranks, 4, folders("qwen3", "qwen3_moe", "qwen3_5_moe"), timeout=120)

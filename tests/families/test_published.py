@@ -9,7 +9,7 @@ from megatron_dhp.data.settings import DataSettings
 from tests.families.published import FOOTAGE, Transformers, download, example_rows
 from tests.finetune.jobs import assert_same_training, train
 
-TOLERANCE = 2e-5  # a norm that is summed in fp32 on a CPU is further off, at these sizes
+TOLERANCE = 5e-5  # processors round fp32 sums of these sizes up to 2.4e-5 apart
 SPLIT_IN_3 = ["--dhp-solver", "static", "--dhp-static-degree", 3, "--dhp-a2a-size"]
 
 

@@ -30,7 +30,9 @@ def test_calibration_leaves_no_trace(layout, checkpoint, manifest, tmp_path):
     profile = Profile.load(file)
     assert plain.values[0]["problem"].cost == profile.cost
     assert ("bytes_per_second_between_nodes" in profile.quality["estimated"]) == (ranks_per_node is None)
-    assert ("recompute_seconds_per_token" in profile.quality["estimated"]) == ("--dhp-max-tokens-per-rank" in extra)
+    assert ("recompute_seconds_per_token" in profile.quality["estimated"]) != bool(
+        plain.values[0]["problem"].most_recompute
+    )
     assert "costs: measured now" in calibrated.output and "costs: measured earlier" in plain.output
 
 
