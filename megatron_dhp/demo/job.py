@@ -26,8 +26,8 @@ def demo_flags(output: Path, ranks: int, steps: int | None, manifest: str | None
     """Writes the model's config, and data unless a manifest is given."""
     require_vision_extra()
     given = _peek(extra)
-    if manifest is not None and not Path(manifest).is_file():
-        raise DHPError(f"--data {manifest} is not a file: name a JSON or JSONL manifest of conversations.")
+    if manifest is not None and not Path(manifest).exists():
+        raise DHPError(f"--data {manifest} does not exist: name a file or folder of conversations.")
     if manifest is None:
         check_output(output / "data" / "train.jsonl", DEMO_MANIFEST)
     model = write_tiny_model(output / "model", tied_embeddings=True)

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -43,7 +44,7 @@ def set_evaluation_arguments(args: argparse.Namespace) -> None:
     has_training, has_validation, has_test = (found is not None for found in _manifests(args).values())
     if not has_training and not args.skip_train:
         raise DHPError(
-            "there is no training data: name a JSON or JSONL manifest of conversations with --data-path, and leave "
+            "there is no training data: name a file or folder of conversations with --data-path, and leave "
             "training a share of any --split."
         )
     if has_test and not has_validation:
@@ -67,22 +68,22 @@ def open_corpora(
 ) -> dict[str, Corpus]:
     """The splits that have data. The rank that goes `first` looks for changed media."""
     limit, limit_name = _limit(args, longest, shape)
-    opened: dict[_Blend, Corpus] = {}
+    opened: dict[tuple[_Blend, str], Corpus] = {}
+    open_one = partial(open_corpus, processor=processor, settings=settings, progress=first, check_media=first)
     corpora = {}
     for split, found in _manifests(args).items():
         if found is None or (split != "train" and not args.eval_iters):
             continue
         manifests, (begin, end) = found
-        if manifests not in opened:
-            opened[manifests] = open_corpus(
-                manifests, processor, settings, limit=limit, limit_name=limit_name, progress=first, check_media=first
-            )
-            print_rank_0("\n".join(f"[dhp] {line}" for line in opened[manifests].summary()))
-        corpora[split] = opened[manifests]
+        key = manifests, "train" if args.split else split  # shares are cut from a dataset's own training split
+        if key not in opened:
+            opened[key] = open_one(manifests, limit=limit, limit_name=limit_name, split=key[1])
+            print_rank_0("\n".join(f"[dhp] {line}" for line in opened[key].summary()))
+        corpora[split] = opened[key]
         if (begin, end) != (0, 1):
-            corpora[split] = opened[manifests].part(begin, end, f"the {split} share of --split {args.split}")
+            corpora[split] = opened[key].part(begin, end, f"the {split} share of --split {args.split}")
     if not corpora:
-        raise DHPError("no data was given: name a JSON or JSONL manifest of conversations with --data-path.")
+        raise DHPError("no data was given: name a file or folder of conversations with --data-path.")
     return corpora
 
 

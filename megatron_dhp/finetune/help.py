@@ -22,6 +22,7 @@ the data:
   --split 99,1                  shares of it for training and validation (default: 100)
   --valid-data-path PATH...     validation data of its own
   --columns THEIRS=OURS,...     for columns with other names
+  --prompt TEXT                 the question of rows that have only an answer
   --media-root DIR              where relative paths start (default: beside the data)
   --video-fps FPS               frames sampled for each second of video
   --video-max-frames N          most frames of a video

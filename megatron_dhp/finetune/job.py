@@ -126,6 +126,8 @@ def open_fine_tuning(
     tuning, planned = tuning_of(args, description, lora), args.dhp
     balance_weight = set_expert_arguments(args, description)
     longest = set_parallel_arguments(args)
+    if args.save and not (args.dhp_step_log or args.skip_train or args.dhp_calibrate_only):
+        args.dhp_step_log = str(Path(args.save, "steps.jsonl"))  # where `report` looks
     most_batches, given_interval = args.eval_iters, args.eval_interval
     set_evaluation_arguments(args)
     require_schedule(args)
