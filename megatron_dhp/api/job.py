@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.optimizer import MegatronOptimizer
+from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 from typing_extensions import Self
 
@@ -100,6 +101,7 @@ class Job:
         """Prepares a model, which was built after this job, for planned passes. docs/api.md explains the options."""
         job, chunks = self._communicators, list(model) if isinstance(model, list | tuple) else [model]
         first = job.together(lambda: language_model_of(chunks[0]))
+        _require_ordered_messages(first.config)
         is_loaded = isinstance(first, VisionLanguageModel)
         forward = forward or (_forward_loaded if is_loaded else _forward_gpt)
         described = describe_model(chunks, partial(_trial_step, forward, value_head), optimizer)
@@ -150,6 +152,16 @@ def _start_megatron(sizes: Mapping[str, int]) -> None:
     except (AssertionError, RuntimeError, TypeError) as error:
         raise DHPError(f"Megatron cannot form the groups {sizes} on {dist.get_world_size()} ranks: {error}") from error
     tensor_parallel.model_parallel_cuda_manual_seed(_SEED)
+
+
+def _require_ordered_messages(config: TransformerConfig) -> None:
+    """A rule that only Megatron-LM's arguments have."""
+    interleaves = (config.virtual_pipeline_model_parallel_size or 1) > 1
+    if interleaves and config.pipeline_model_parallel_size == 2 and not config.overlap_p2p_comm:
+        raise DHPError(
+            "two interleaved pipeline stages would confuse their messages, as the model's config has "
+            "overlap_p2p_comm=False: set it to True, and batch_p2p_comm to False."
+        )
 
 
 def _forward_gpt(chunk: ModelChunk, batch: Mapping[str, Any], labels: Tensor | None) -> Tensor:

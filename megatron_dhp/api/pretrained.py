@@ -110,7 +110,10 @@ def _config(
             f"{clash[0]} follows from {description.checkpoint.name}, the dtype or the job's groups: drop it."
         )
     has_engine = device.type != "cpu" and transformer_engine_version() is not None
+    interleaves = fixed["virtual_pipeline_model_parallel_size"] is not None
     defaults = {
+        "overlap_p2p_comm": interleaves,
+        "batch_p2p_comm": not interleaves,
         "transformer_impl": "transformer_engine" if has_engine else "local",
         "moe_grouped_gemm": has_engine,
         "moe_token_dispatcher_type": "alltoall",

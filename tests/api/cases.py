@@ -1,6 +1,11 @@
 """Inside a rank: the API on real models, against transformers on one whole sample at a time."""
 
+import re
+import runpy
+import sys
 from dataclasses import replace
+from itertools import product
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -268,3 +273,38 @@ def on_four_ranks(folders):
         assert_like_transformers(job, folders["qwen3_moe"], samples, 640)
     with regrouped(expert_model_parallel_size=2) as job:
         assert_like_transformers(job, folders["qwen3_5_moe"], samples, 320)
+
+
+def run_examples(folder):
+    """The page's loss before and after its step."""
+    root, page = Path(__file__).parents[2], {}
+    dist.init_process_group("gloo")
+    code = re.search(r"```python\n(.*?)```", (root / "docs/api.md").read_text(), re.DOTALL)[1]
+    exec(re.sub(r"HuggingFaceTB/[\w-]+", str(folder), code), page)
+    sys.argv = ["grpo.py", "--model", str(folder), "--steps", "12", "--lr", "5e-3"]
+    runpy.run_path(str(root / "scripts/examples/grpo.py"), run_name="__main__")
+    return page["before"], sum(page["loss"](pair).item() for pair in page["after"])
+
+
+def scoring_peaks(shapes):
+    """Counted bytes of a pass without gradients, over what its plan allows for. Other members are echoes."""
+    from megatron_dhp.mcore.token_values import ValueRequest, asking_for
+    from megatron_dhp.planner.forward_only import forward_only_activations
+    from megatron_dhp.tools.verify.stand_ins import cut_off_pool
+    from tests.engine import peaks
+    from tests.mcore import small_models
+
+    small_models.join()
+    ratios = {}
+    for (name, (shape, settings)), (degree, a2a) in product(shapes.items(), [(1, 1), (3, 1), (4, 2)]):
+        shape, rows = replace(shape, fused_layers=False, fused_activation=False), 256
+        model, pool = peaks._gpt(shape, settings).eval(), cut_off_pool(0, degree, torch.device("cpu"))
+        small_models.micro_batch(pool, model, np.ones(2), tuple(range(degree)))  # for the kernel's trial
+        with torch.no_grad(), peaks.Tally(np.inf) as tally:
+            batch = small_models.micro_batch(pool, model, np.ones(rows * degree), tuple(range(degree)), a2a=a2a)
+            request = ValueRequest(torch.arange(rows), batch.labels[0], torch.ones(rows), shape.vocab, True, False)
+            with asking_for(request):
+                assert small_models.forward(model, batch).shape == (2, rows)
+        activations = forward_only_activations(replace(shape, trainable=False))
+        ratios[name, degree] = tally.peak / (activations.reserve_bytes + rows * activations.bytes_per_token)
+    return ratios
