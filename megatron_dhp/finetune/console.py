@@ -128,6 +128,8 @@ class _Lines(io.TextIOBase):
 def quiet_console() -> Iterator[QuietConsole]:
     """Takes over the standard output, warnings and log records short of errors. The standard error stays as it is."""
     sys.stdout.flush()
+    if int(os.environ.get("LOCAL_RANK", 0)) or not sys.stderr.isatty():  # the hub draws bars even for cached files
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     patches, own_stdout = Patches("Python"), sys.stdout
     with open(os.dup(_STDOUT), "w", errors="backslashreplace") as terminal:
         console = QuietConsole(terminal)
@@ -135,7 +137,7 @@ def quiet_console() -> Iterator[QuietConsole]:
             os.dup2(held.fileno(), _STDOUT)
         patches.set(sys, "stdout", _Lines(console.take_line))
         patches.set(warnings, "showwarning", _log_warning)
-        patches.apply([Hook("logging:StreamHandler.emit", _log_record, "libraries bring handlers of their own")])
+        patches.apply([Hook("logging:Handler.handle", _log_record, "libraries bring handlers of their own")])
         try:
             yield console
         finally:
@@ -179,14 +181,15 @@ def _log_warning(message: Warning | str, category: type[Warning], filename: str,
     _write_to_log(warnings.formatwarning(message, category, filename, lineno))
 
 
-def _log_record(emit: Callable[..., None], handler: logging.StreamHandler, record: logging.LogRecord) -> None:
-    if handler.stream not in (sys.stderr, sys.__stderr__):
-        return emit(handler, record)
+def _log_record(handle: Callable[..., object], handler: logging.Handler, record: logging.LogRecord) -> object:
+    if getattr(handler, "stream", handler) not in (sys.stderr, sys.__stderr__) or not handler.filter(record):
+        return handle(handler, record)
     try:
         text = handler.format(record)
     except Exception:  # logging's own rule: a faulty record ends no program
-        return handler.handleError(record)
+        handler.handleError(record)
+        return True
     _write_to_log(f"{text}\n")
     if record.levelno >= logging.ERROR:
         report_error(text)
-    return None
+    return True
