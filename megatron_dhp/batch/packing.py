@@ -7,10 +7,11 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import torch
 
+from megatron_dhp.batch.pieces import pieces_of, prefix_of
 from megatron_dhp.batch.routing import FrameRoute, route_frames
 from megatron_dhp.batch.sample import Frame, Sample
 from megatron_dhp.planner import Group, Problem
-from megatron_dhp.runtime.layout import PackLayout, starts_of
+from megatron_dhp.runtime.layout import PackLayout
 
 Columns: TypeAlias = Mapping[str, np.ndarray]  # a value for each token, on the last axis, under Megatron's batch keys
 _FILLER_TOKENS = 2
@@ -39,7 +40,7 @@ class RankPosition(NamedTuple):
 
 
 class SampleShare(NamedTuple):
-    """One rank's rows of a sample, with what all members of its group know of the whole."""
+    """One rank's rows of a sample, as `rows_of` gives them, with what all members of its group know of the whole."""
 
     tokens: int
     frames: Sequence[Frame]
@@ -61,7 +62,9 @@ class MicroBatch:
     a2a: int
     layout: PackLayout
     columns: Columns  # of this rank's rows; zero in padding
-    sample_of_row: np.ndarray  # the row's sample within the step, or -1 for padding
+    sample_of_row: (
+        np.ndarray
+    )  # the row's sample within the step, or -1 for padding; in a prefix, the first of its family
     samples: tuple[int, ...] = ()  # those of the whole group, of which this rank may hold only padding
     route: FrameRoute | None = None
     pixels: tuple[Pixels, ...] = ()  # of the frames that this rank encodes, in the route's order
@@ -70,12 +73,6 @@ class MicroBatch:
     recompute: int = 0  # layers of the whole model
     one_exchange: bool = False
     step_mask_sums: tuple[float, ...] = ()  # over the whole step, after 0, 1, ... shifts: for multi-token prediction
-
-    @property
-    def position_of_row(self) -> np.ndarray:
-        """Where each row lies within its sample; 0 for padding."""
-        source, starts = self.layout.source(), starts_of(np.array(self.layout.lengths))
-        return np.where(source < 0, 0, source - starts[np.searchsorted(starts, source, side="right") - 1])
 
     def without_loss_on(self, samples: Collection[int]) -> "MicroBatch":
         mask = self.columns["loss_mask"].copy()
@@ -87,13 +84,14 @@ def build_micro_batch(
     group: Group, position: RankPosition, problem: Problem, shares: Sequence[SampleShare], load_pixels: PixelLoader
 ) -> MicroBatch:
     """Packs a rank's `shares` of the group's samples, in their order."""
-    lengths = [share.tokens for share in shares]
-    layout = PackLayout(lengths, group.degree, group.ranks.index(position.pool_rank), problem.pack_multiple)
+    pieces = pieces_of(group, [share.tokens for share in shares], [share.frames for share in shares])
+    lengths, index = [piece.tokens for piece in pieces], group.ranks.index(position.pool_rank)
+    layout = PackLayout(lengths, group.degree, index, problem.pack_multiple, [piece.follows for piece in pieces])
     tail = _blank(column_types(shares[0].rows), layout.rows - int(layout.local_lengths.sum()))
-    pieces = [*(share.rows for share in shares), tail]
-    columns = {name: np.concatenate([piece[name] for piece in pieces], axis=-1) for name in tail}
+    parts = [*(share.rows for share in shares), tail]
+    columns = {name: np.concatenate([part[name] for part in parts], axis=-1) for name in tail}
     source = layout.source()
-    sample_of_row = np.where(source >= 0, np.repeat(group.samples, lengths)[source], -1)
+    sample_of_row = np.where(source >= 0, np.repeat([piece.sample for piece in pieces], lengths)[source], -1)
     batch = MicroBatch(
         group.ranks,
         group.a2a,
@@ -107,11 +105,11 @@ def build_micro_batch(
     )
     if not position.first_stage:
         return batch
-    route = route_frames([share.frames for share in shares], layout, position.tp_rank, position.tp_size)
+    route = route_frames([piece.frames for piece in pieces], layout, position.tp_rank, position.tp_size)
     if route is None or not route.encoded:
         return replace(batch, route=route)
-    frames = tuple(shares[member].frames[frame] for member, frame in route.encoded)
-    pixels = load_pixels([(group.samples[member], frame) for member, frame in route.encoded], frames)
+    frames = tuple(pieces[piece].frames[frame] for piece, frame in route.encoded)
+    pixels = load_pixels([pieces[piece].place_of(frame) for piece, frame in route.encoded], frames)
     return replace(batch, route=route, pixels=pixels, frames=frames)
 
 
@@ -126,22 +124,33 @@ def filler(
     )
 
 
-def share_of(sample: Sample, group: Group, pool_rank: int) -> SampleShare:
-    """A rank's share. Labels are shifted before the sample is cut, so that none crosses a rank or a sample."""
-    columns = {
+def columns_of(sample: Sample) -> Columns:
+    """Labels are shifted before the sample is cut, so that none crosses a rank or a sample."""
+    return {
         "tokens": sample.tokens,
         "labels": np.append(sample.tokens[1:], 0),
         "loss_mask": np.append(sample.supervised[1:], False).astype(np.float32),
         "position_ids": sample.positions,
     }
-    return SampleShare(len(sample.tokens), sample.frames, rows_of(columns, group, pool_rank))
 
 
-def rows_of(columns: Columns, group: Group, pool_rank: int) -> Columns:
-    """The rows of one whole sample that a member of `group` holds."""
+def share_of(sample: Sample, group: Group, pool_rank: int, number: int | None = None) -> SampleShare:
+    return SampleShare(len(sample.tokens), sample.frames, rows_of(columns_of(sample), group, pool_rank, number))
+
+
+def rows_of(columns: Columns, group: Group, pool_rank: int, number: int | None = None) -> Columns:
+    """The rows of one whole sample, the step's `number`, that a member of `group` holds.
+
+    A family's first sample brings the prefix, and the others only their branches.
+    """
+    lengths, skipped = [len(columns["tokens"])], 0
+    if prefix := prefix_of(group, number):
+        branch = lengths[0] - prefix.tokens
+        lengths, skipped = ([prefix.tokens, branch], 0) if number == prefix.samples[0] else ([branch], prefix.tokens)
+        columns = {name: column[..., skipped:] for name, column in columns.items()}
     if group.degree == 1:
         return columns
-    source = PackLayout([len(columns["tokens"])], group.degree, group.ranks.index(pool_rank)).source()
+    source = PackLayout(lengths, group.degree, group.ranks.index(pool_rank)).source()
     rows = {name: column[..., source] for name, column in columns.items()}
     for column in rows.values():
         column[..., source < 0] = 0

@@ -15,7 +15,7 @@ from megatron_dhp.runtime.layout import PackLayout, ranges, starts_of
 class FrameRoute:
     """One rank's part. Features move between the members of a group that share a TP rank, then are summed over TP."""
 
-    encoded: tuple[tuple[int, int], ...]  # (sample of the pack, frame of the sample), with those of a kind together
+    encoded: tuple[tuple[int, int], ...]  # (piece of the pack, frame of the piece), with those of a kind together
     send_order: np.ndarray  # the encoder's output rows, sorted by the member that they go to
     send_counts: tuple[int, ...]
     receive_rows: np.ndarray  # the local row of each feature that arrives, member after member
@@ -44,13 +44,15 @@ def deal_frames(frames: Sequence[tuple[int, Frame]], encoders: int) -> np.ndarra
 def route_frames(
     frames_of: Sequence[Sequence[Frame]], layout: PackLayout, tp_rank: int, tp_size: int
 ) -> FrameRoute | None:
-    """One rank's route, given the frames of each sample of its pack. None if there are none."""
+    """One rank's route, given the frames of each piece of its pack. None if there are none."""
     places = [(s, f) for s, own in enumerate(frames_of) for f in range(len(own))]
     if not places:
         return None
     frames = [(s, frames_of[s][f]) for s, f in places]
     tp_of, member_of = np.divmod(deal_frames(frames, layout.degree * tp_size), layout.degree)
-    sample_starts = starts_of(np.asarray(layout.lengths))
+    sample_starts = (
+        starts_of(np.asarray(layout.lengths)) - layout.first_positions
+    )  # frames count from their sample's start
     starts = np.array([sample_starts[s] + frame.start for s, frame in frames])
     counts = np.array([frame.tokens for _, frame in frames])
 

@@ -1,11 +1,10 @@
 """The sequences that a loader gave. One may hold several documents, each of which is a sample to the planner."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
-from megatron_dhp.planner import Plan, SizeTable
+from megatron_dhp.planner import SizeTable
 
 
 class Sequences:
@@ -20,18 +19,6 @@ class Sequences:
 
     def __len__(self) -> int:
         return len(self.first_samples)
-
-    def plan_of_samples(self, plan: Plan) -> Plan:
-        """From a plan that places whole sequences, the one that lists their samples."""
-        samples = np.split(np.arange(len(self._of_sample)), self.first_samples[1:])
-        return Plan(
-            tuple(
-                tuple(
-                    replace(group, samples=tuple(int(n) for s in group.samples for n in samples[s])) for group in groups
-                )
-                for groups in plan.micro_batches
-            )
-        )
 
     def in_pack(self, samples: Sequence[int], sample_of_row: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each row's sequence among those of a pack's samples, from 1, and their tokens. Number 0 is the padding."""

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import zip_longest
 from typing import NamedTuple, Protocol
 
 from megatron_dhp.batch.packing import (
@@ -16,7 +17,9 @@ from megatron_dhp.batch.packing import (
     filler,
 )
 from megatron_dhp.batch.sequences import Sequences
-from megatron_dhp.planner import Group, Plan, Problem, SampleSize, SizeTable, solve, step_seconds
+from megatron_dhp.planner import Group, Plan, Problem, SampleSize, SizeTable, step_seconds
+from megatron_dhp.planner.prefixes import Marks
+from megatron_dhp.planner.units import solve_in_units
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,27 +47,30 @@ class StepPlanner:
     solver: str
     position: RankPosition
     keeps_sequences_whole: bool = False  # a loss that couples a sequence's documents needs them in one group
+    shares_prefixes: bool = False  # sources then look for samples that begin alike
 
     def plan(
-        self, sizes: SizeTable, names: Sequence[str], continues: Sequence[bool] = (), coupled: Sequence[bool] = ()
+        self,
+        sizes: SizeTable,
+        names: Sequence[str],
+        continues: Sequence[bool] = (),
+        coupled: Sequence[bool] = (),
+        marks: Mapping[int, Marks] | None = None,
     ) -> Step:
-        """The step without its micro-batches. It is a function of the sizes, so all ranks arrive at the same.
+        """The step without its micro-batches. It is a function of the arguments, so all ranks arrive at the same.
 
-        `coupled` says of each sample whether one loss joins it to the sample before, so that they share a group.
+        `coupled` says of each sample whether one loss joins it to the sample before, so that they share a group; if the
+        pool cannot hold them it raises `TooLongError`. Samples that have `marks` may share a prefix.
         """
-        sequences = Sequences(sizes, continues)
-        if any(coupled) or self.keeps_sequences_whole:
-            units = Sequences(sizes, coupled) if any(coupled) else sequences
-            first_names = [names[number] for number in units.first_samples.tolist()]
-            plan = units.plan_of_samples(solve(self.problem, units.sizes, self.solver, first_names))
-        else:
-            plan = solve(self.problem, sizes, self.solver, names)
+        if self.keeps_sequences_whole:
+            coupled = [any(reasons) for reasons in zip_longest(coupled, continues)]
+        plan = solve_in_units(self.problem, sizes, self.solver, names, coupled, marks)
         return Step(
             problem=self.problem,
             solver=self.solver,
             sizes=sizes,
             names=names,
-            sequences=sequences,
+            sequences=Sequences(sizes, continues),
             plan=plan,
             digest=plan.digest(),
             predicted_seconds=step_seconds(self.problem, sizes, plan),

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Literal, TypeAlias
 
+from pydantic import BeforeValidator
+
 from megatron_dhp.config.flags import FlagSettings, Help
 from megatron_dhp.config.refusals import Refusal, flag
 from megatron_dhp.config.values import AutoOrOff, Count, PathText, Switch
@@ -13,6 +15,9 @@ from megatron_dhp.config.values import AutoOrOff, Count, PathText, Switch
 SolverName: TypeAlias = Literal["default", "paper", "static"]
 KernelName: TypeAlias = Literal[
     "auto", "flash3", "te", "torch-cudnn", "flash2", "torch-flash", "torch-efficient", "npu", "cpu"
+]
+OnOrOff: TypeAlias = Annotated[  # YAML reads a bare on as true
+    Literal["on", "off"], BeforeValidator(lambda value: ("on" if value else "off") if type(value) is bool else value)
 ]
 SOLVER_NAMES: tuple[str, ...] = typing.get_args(SolverName)
 KERNEL_NAMES: tuple[str, ...] = typing.get_args(KernelName)
@@ -34,6 +39,9 @@ class DHPConfig(FlagSettings):
             "own recompute or --dhp-max-tokens-per-rank)"
         ),
     ] = None
+    share_prefixes: Annotated[
+        OnOrOff, Help("compute a prompt once for all samples of a step that begin with it (default: on)")
+    ] = "on"
     static_degree: Annotated[
         Count | None, Help("group size of the static solver (default: the best that fits)", "N")
     ] = None

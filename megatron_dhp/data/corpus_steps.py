@@ -3,19 +3,22 @@
 import hashlib
 import itertools
 import math
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
-from megatron_dhp.batch.packing import Pixels, SampleShare, share_of
+from megatron_dhp.batch.marks import marks_of
+from megatron_dhp.batch.packing import Pixels, SampleShare, columns_of, share_of
 from megatron_dhp.batch.routing import kind_of
-from megatron_dhp.batch.sample import Frame
+from megatron_dhp.batch.sample import Frame, Sample
 from megatron_dhp.batch.steps import NamedSize, Step, StepPlanner
 from megatron_dhp.data.corpus import BrokenMediaError, Corpus
 from megatron_dhp.data.workers import Ahead, shared_bytes
 from megatron_dhp.planner import Group, Problem
+from megatron_dhp.planner.prefixes import Marks
 
 
 class CorpusSteps:
@@ -51,29 +54,52 @@ class CorpusSteps:
         order = corpus.order(*place, self._seed)
         indices: list[int] = order.tolist()
         broken: dict[int, str] = {}
+        sample = cache(corpus.sample)
+        marks = corpus_marks(corpus, indices, sample) if planner.shares_prefixes else None
+        names, coupled = list(map(corpus.name, indices)), [False, True] * (len(indices) // 2) if corpus.pairs else []
+        step = planner.plan(corpus.size_table(order), names, coupled=coupled, marks=marks)
+        led = {prefix.samples[0]: prefix for group in step.plan.groups() for prefix in group.prefixes}
 
         def share(number: int, group: Group) -> SampleShare:
-            return share_of(corpus.sample(indices[number]), group, planner.position.pool_rank)
+            return share_of(sample(indices[number]), group, planner.position.pool_rank, number)
 
         def decode(places: Sequence[tuple[int, int]], frames: Sequence[Frame]) -> tuple[Pixels, ...]:
             pixels = _blank_pixels(frames)
-            targets = dict(zip(places, (each for run in pixels for each in run.frames.numpy()), strict=True))
-            for number, own in itertools.groupby(sorted(places), lambda place: place[0]):
-                wanted = {frame: targets[number, frame] for _, frame in own}
+            targets = (each for run in pixels for each in run.frames.numpy())
+            by_readers: dict[tuple[int, ...], dict[int, np.ndarray]] = defaultdict(dict)
+            for (number, place), frame, target in zip(places, frames, targets, strict=True):
+                shared = number in led and frame.start < led[number].tokens
+                by_readers[led[number].samples if shared else (number,)][place] = target
+            for readers, wanted in sorted(by_readers.items()):
                 try:
-                    corpus.decode(indices[number], wanted)
+                    corpus.decode(indices[readers[0]], dict(sorted(wanted.items())))
                 except BrokenMediaError as error:
                     if not self._mask_broken:
                         raise
-                    broken[number] = str(error)
+                    broken.update(dict.fromkeys(readers, str(error)))
                     for target in wanted.values():
                         target.fill(0)
             return pixels
 
-        step = planner.pack(planner.plan(corpus.size_table(order), list(map(corpus.name, indices))), share, decode)
+        step = planner.pack(step, share, decode)
         # Ranks that hold other data could still arrive at equal plans.
         digest = hashlib.sha256(f"{step.digest} {self.fingerprint} {indices}".encode()).hexdigest()[:16]
         return replace(step, digest=digest, broken=broken)
+
+
+def corpus_marks(corpus: Corpus, indices: Sequence[int], sample: Callable[[int], Sample]) -> dict[int, Marks]:
+    """By place in the step, the marks of the samples that may begin like another. Only those are tokenised."""
+    keys: list[int] = corpus.opening_keys(indices).tolist()
+    counts = Counter(keys)
+    numbers: dict[Hashable, int] = {}
+
+    @cache
+    def marks(index: int) -> Marks:
+        own = sample(index)
+        media = [numbers.setdefault(key, len(numbers)) for key in corpus.media_keys(index)] if own.frames else []
+        return marks_of(columns_of(own), own.frames, lambda frame: b"%d" % media[frame])
+
+    return {place: marks(indices[place]) for place, key in enumerate(keys) if key and counts[key] > 1}
 
 
 def _blank_pixels(frames: Sequence[Frame]) -> tuple[Pixels, ...]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from megatron.core.models.gpt import GPTModel
@@ -12,6 +13,7 @@ from megatron_dhp.engine.communicators import Communicators
 from megatron_dhp.engine.model import HostModel, language_model_of
 from megatron_dhp.mcore.head import use_supervised_head, why_full_logits
 from megatron_dhp.mcore.patching import Patches
+from megatron_dhp.mcore.prefixes import guard_shared_rows, why_not_shareable
 from megatron_dhp.mcore.recompute import recompute_by_plan, why_not_repeatable
 
 
@@ -21,6 +23,7 @@ class Savings(NamedTuple):
     config: DHPConfig
     model: HostModel
     notes: list[str]
+    shares_prefixes: bool
 
 
 def prepare_savings(config: DHPConfig, communicators: Communicators, model: HostModel, patches: Patches) -> Savings:
@@ -31,6 +34,11 @@ def prepare_savings(config: DHPConfig, communicators: Communicators, model: Host
         found = communicators.gather(communicators.together(lambda: list(map(why, language_models))))
         return next((reason for reasons in found for reason in reasons if reason), None)
 
+    unshared = (
+        f"{flag_and_key('share_prefixes')} is off"
+        if config.share_prefixes == "off"
+        else first_reason(partial(why_not_shareable, chunks=model.chunks))
+    )
     if reason := first_reason(why_full_logits):
         model = replace(model, shape=replace(model.shape, full_logits=True))
         notes = [f"output layer: logits for every row, as {reason}"]
@@ -45,4 +53,9 @@ def prepare_savings(config: DHPConfig, communicators: Communicators, model: Host
             )
         else:
             recompute_by_plan(language_models, patches)
-    return Savings(config, model, notes)
+    if unshared:
+        notes.append(f"shared prefixes: computed for each sample, as {unshared}")
+    else:
+        guard_shared_rows(language_models)
+        notes.append("shared prefixes: computed once")
+    return Savings(config, model, notes, shares_prefixes=not unshared)

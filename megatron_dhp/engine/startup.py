@@ -59,7 +59,7 @@ def start_engine(
     kernel, modules = communicators.together(lambda: _prepare_model(config, communicators, model, patches))
     delta_nets = delta_nets_in(model.chunks)
     chosen = communicators.gather(communicators.together(lambda: {str(net.choose_kernel()) for net in delta_nets}))
-    config, model, saved = prepare_savings(config, communicators, model, patches)
+    config, model, saved, shares = prepare_savings(config, communicators, model, patches)
     model = replace(model, shape=_shape_as_built(communicators, model))
     problem, notes = _pose_problem(config, communicators, model, data, kernel)
     if config.calibrate_only:
@@ -69,7 +69,9 @@ def start_engine(
     fault = probe_attention(modules, model.config, problem, pool, kernel)
     communicators.raise_first_failure(probe_delta_nets(delta_nets, problem, pool) or fault)
     whole = bool(balance_losses(model.config))
-    planner = StepPlanner(problem, config.solver, model.position(pool.rank), keeps_sequences_whole=whole)
+    planner = StepPlanner(
+        problem, config.solver, model.position(pool.rank), keeps_sequences_whole=whole, shares_prefixes=shares
+    )
     communicators.together(lambda: _open_sources(data, planner))
     measured = bool(config.calibrates or config.profile)
     log = communicators.together(lambda: StepLog(config.step_log, costs_are_measured=measured))

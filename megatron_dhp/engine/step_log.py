@@ -4,7 +4,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, SupportsFloat
@@ -40,6 +40,7 @@ class StepRecord:
             "dhp/plan-wait-seconds": self.plan_wait_seconds,
             "dhp/data-wait-seconds": self.data_wait_seconds,
             "dhp/tokens": total.tokens,
+            "dhp/saved-tokens": self.step.plan.saved_tokens,
             "dhp/supervised-tokens": total.supervised_tokens,
             "dhp/micro-batches": len(self.step.plan.micro_batches),
             "dhp/groups": len(groups),
@@ -50,8 +51,10 @@ class StepRecord:
         }
 
     def line(self, number: int) -> str:
+        tokens, saved = self.step.sizes.total().tokens, self.step.plan.saved_tokens
+        sharing = f", {saved} saved by shared prefixes" if saved else ""
         return (
-            f"step {number} | groups {describe_plan(self.step.plan)} | tokens {self.step.sizes.total().tokens} | "
+            f"step {number} | groups {describe_plan(self.step.plan)} | tokens {tokens}{sharing} | "
             f"predicted {self.step.predicted_seconds:.3f} s, measured {self.schedule_seconds:.3f} s | "
             f"waited {self.plan_wait_seconds:.3f} s for the plan, {self.data_wait_seconds:.3f} s for data"
         )
@@ -71,13 +74,21 @@ class StepLog:
         self._drift = Drift(measured=costs_are_measured)
 
     def write(
-        self, number: int, record: StepRecord, *, loss: SupportsFloat | None, grad_norm: SupportsFloat | None
+        self,
+        number: int,
+        record: StepRecord,
+        *,
+        loss: SupportsFloat | None,
+        grad_norm: SupportsFloat | None,
+        metrics: Mapping[str, SupportsFloat] | None = None,
     ) -> None:
         if warning := self._drift.warning(record.step.predicted_seconds, record.schedule_seconds):
             say(warning)
         if (path := self._path) is None:
             return
         entry = _entry(number, record) | {"loss": _finite(loss), "grad_norm": _finite(grad_norm)}
+        if metrics:
+            entry["metrics"] = {name: _finite(value) for name, value in metrics.items()}
         try:
             self._file = self._file or _open_after(number - 1, path)
             self._file.write(json.dumps(entry).encode() + b"\n")
@@ -106,6 +117,7 @@ def _entry(number: int, record: StepRecord) -> dict[str, object]:
             for groups in step.plan.micro_batches
         ],
         "sizes": step.sizes.array.tolist(),
+        "saved_tokens": step.plan.saved_tokens,
         "masked_samples": sorted(step.broken),
         "predicted_seconds": step.predicted_seconds,
         "schedule_seconds": record.schedule_seconds,

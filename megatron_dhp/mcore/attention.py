@@ -59,11 +59,11 @@ class PlannedPack(PackedSeqParams):
 
 
 def planned_pack(layout: PackLayout, group: GroupView, kernel: BlockKernel, one_exchange: bool = False) -> PlannedPack:
-    bounds = np.pad(np.cumsum([layout.lengths, layout.padded_lengths], axis=1), ((0, 0), (1, 0)))
-    source = layout.source()
-    first_token = bounds[0][np.searchsorted(bounds[0], source, side="right") - 1]
+    # A script that reads the bounds finds as many samples as there are: a prefix counts with its first branch.
+    ends = np.delete(np.cumsum([layout.lengths, layout.padded_lengths], axis=1), layout.prefixes, axis=1)
+    bounds = np.pad(ends, ((0, 0), (1, 0)))
     real, padded = upload(bounds.astype(np.int32), group.device)
-    longest = max(layout.padded_lengths)
+    longest = int(max(np.diff(bounds[1]).max(), (layout.first_positions + layout.padded_lengths).max()))
     return PlannedPack(
         qkv_format="thd",
         cu_seqlens_q=real,
@@ -76,7 +76,7 @@ def planned_pack(layout: PackLayout, group: GroupView, kernel: BlockKernel, one_
         cp_group=group,
         pack=AttentionPack(layout, group, one_exchange),
         kernel=kernel,
-        positions=upload(np.where(source < 0, 0, source - first_token), group.device),
+        positions=upload(layout.positions(), group.device),
     )
 
 

@@ -39,6 +39,11 @@ def why_not_repeatable(model: GPTModel) -> str | None:
     """What in the model's layers may not bear a first pass without gradients, and a second one."""
     if model.config.enable_autocast:
         return "the model runs under autocast"
+    return foreign_code_in_layers(model)
+
+
+def foreign_code_in_layers(model: GPTModel) -> str | None:
+    """A module or a hook inside a layer that neither Megatron nor we wrote."""
     for layer in model.decoder.layers:
         for module in layer.modules():
             if not is_megatrons(module.forward):

@@ -18,14 +18,23 @@ def round_up(value: _Count, multiple: int | _Count) -> _Count:
     return -(-value // multiple) * multiple
 
 
-def padded_tokens(tokens: _Count, degree: int) -> _Count:
-    """A sample's length in a group, whose ranks hold two equal chunks each so that causal attention is balanced."""
-    return tokens if degree == 1 else round_up(tokens, 2 * degree)
+def padded_tokens(tokens: _Count, degree: int, pieces: int | _Count = 1) -> _Count:
+    """A sample's length in a group, whose ranks hold two equal chunks each so that causal attention is balanced.
+
+    For several pieces it is the most that they come to, however the tokens are divided among them.
+    """
+    return tokens if degree == 1 else ((tokens - pieces) // (2 * degree) + pieces) * 2 * degree
+
+
+def _rounding_of_charges(pieces: _Count, tokens_per_patch: float) -> _Count:
+    """A unit's samples have their charges rounded up one by one, which must never exceed the unit's."""
+    return 2 * (pieces - 1) * (tokens_per_patch > 0)
 
 
 def patch_charges(sizes: SizeTable, tokens_per_patch: float) -> np.ndarray:
     """The memory of each sample's patches, in whole tokens."""
-    return np.ceil(tokens_per_patch * sizes.patches).astype(np.int64)
+    charges = np.ceil(tokens_per_patch * sizes.patches).astype(np.int64)
+    return charges + _rounding_of_charges(sizes.pieces, tokens_per_patch)
 
 
 def load_of(rows: _Count, charge: int | _Count, degree: int | _Count) -> _Count:
@@ -45,8 +54,13 @@ def rank_load(
     """What a pack takes of a rank's budget. `tokens_per_row` is `Problem.tokens_per_row`."""
     rows = charge = 0
     for size in map(SampleSize.of, pack):
-        rows += padded_tokens(size.tokens, degree) // degree
-        charge += math.ceil(tokens_per_patch * size.patches) + (degree > 1) * degree * tokens_per_sample_in_group
+        pieces = size.pieces
+        rows += padded_tokens(size.tokens, degree, pieces) // degree
+        charge += (
+            math.ceil(tokens_per_patch * size.patches) + (degree > 1) * degree * pieces * tokens_per_sample_in_group
+        )
+        if pieces > 1:
+            charge += _rounding_of_charges(pieces, tokens_per_patch)
     return load_of(math.ceil(round_up(rows, pack_multiple) * tokens_per_row), charge, degree)
 
 
@@ -59,8 +73,8 @@ def sample_loads(
     tokens_per_row: float = 1.0,
 ) -> np.ndarray:
     """`rank_load` of each sample, alone in its pack."""
-    table = SizeTable(np.asarray(sizes))
-    rows = round_up(padded_tokens(table.tokens, degree) // degree, pack_multiple)
+    table = sizes if isinstance(sizes, SizeTable) else SizeTable(np.asarray(sizes))
+    rows = round_up(padded_tokens(table.tokens, degree, table.pieces) // degree, pack_multiple)
     return load_of(np.ceil(rows * tokens_per_row).astype(np.int64), patch_charges(table, tokens_per_patch), degree)
 
 

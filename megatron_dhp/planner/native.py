@@ -70,9 +70,9 @@ def search(problem: Problem, sizes: SizeTable, *, only_static: bool) -> tuple[Pl
     groups = np.empty((len(sizes), 6), dtype=np.int64)
     group_of = np.empty(len(sizes), dtype=np.int64)
     seconds = ctypes.c_double()
-    rows = np.stack([sizes.tokens, sizes.vision_tokens, sizes.patches, sizes.supervised_tokens], axis=1)
-    settings = _struct_of(problem)
-    count = _entry_point()(settings, node_of[by_node], rows, len(rows), only_static, groups, group_of, seconds)
+    rows = np.stack([sizes.tokens, sizes.vision_tokens, sizes.patches, sizes.supervised_tokens, sizes.pieces], axis=1)
+    settings, density = _struct_of(problem), np.ascontiguousarray(sizes.density)
+    count = _entry_point()(settings, node_of[by_node], rows, density, len(rows), only_static, groups, group_of, seconds)
     if count < 0:
         raise MemoryError(f"planning {len(sizes)} samples on {problem.ranks} ranks ran out of memory")
     if count == 0:
@@ -111,7 +111,7 @@ def _entry_point() -> "ctypes._NamedFuncPointer":
     function = load_library().dhp_search
     array, number = np.ctypeslib.ndpointer(np.int64, flags="C_CONTIGUOUS"), ctypes.c_int64
     function.argtypes = [
-        *(ctypes.POINTER(_ProblemStruct), array, array, number, number),
+        *(ctypes.POINTER(_ProblemStruct), array, array, np.ctypeslib.ndpointer(np.float64), number, number),
         *(array, array, ctypes.POINTER(ctypes.c_double)),
     ]
     function.restype = number

@@ -3,14 +3,44 @@
 import hashlib
 import json
 import operator
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from itertools import pairwise
 
 from typing_extensions import Self
 
 from megatron_dhp.config.values import Count, Switch, Whole, brief, convert, field_kinds
 from megatron_dhp.errors import DHPError
+from megatron_dhp.planner.sizes import SampleSize, Sizes, UnitSize
+
+
+@dataclass(frozen=True, slots=True)
+class Prefix:
+    """The rows with which a family of samples all begin. It holds whole frames, and no row with a loss."""
+
+    samples: tuple[Whole, ...]
+    tokens: Count
+    vision_tokens: Whole = 0
+    patches: Whole = 0
+
+    @property
+    def saved_tokens(self) -> int:
+        return self.tokens * (len(self.samples) - 1)
+
+    def family_size(self, members: Sequence[SampleSize]) -> UnitSize:
+        """From the sizes of its whole samples."""
+        shared = (self.tokens, self.vision_tokens, self.patches, 0)
+        repeats = len(members) - 1
+        counts = [sum(column) - repeats * own for *column, own in zip(*members, shared, strict=True)]
+        squares = sum(member.tokens**2 for member in members) - repeats * self.tokens**2
+        return UnitSize.summed(counts, 1 + len(members), squares / counts[0] ** 2)
+
+
+def pack_of(sizes: Sizes, samples: Sequence[int], prefixes: Sequence[Prefix]) -> list[SampleSize]:
+    """What these samples of a step bring to a group: a size for each family, and one for each other sample."""
+    shared = {sample for prefix in prefixes for sample in prefix.samples}
+    families = [prefix.family_size([SampleSize.of(sizes[n]) for n in prefix.samples]) for prefix in prefixes]
+    return [*families, *(SampleSize.of(sizes[sample]) for sample in samples if sample not in shared)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +52,7 @@ class Group:
     a2a: Count = 1
     recompute: Whole = 0  # layers of the whole model; a chunk of n layers recomputes its first ceil(n x that share)
     one_exchange: Switch = False  # the ring's members swap all their keys at once, not step by step
+    prefixes: tuple[Prefix, ...] = ()  # each is computed once for its samples
 
     def __post_init__(self) -> None:
         # A step builds thousands of groups, so they skip the converter.
@@ -33,6 +64,21 @@ class Group:
             raise DHPError(f"a group's recompute is {self.recompute!r}; give a number of layers, from 0 up")
         if type(self.one_exchange) is not bool:
             raise DHPError(f"a group's one_exchange is {self.one_exchange!r}; give true or false")
+        if self.prefixes:
+            shared = [sample for prefix in self.prefixes for sample in prefix.samples]
+            if len(set(shared) & set(self.samples)) < len(shared) or min(len(p.samples) for p in self.prefixes) < 2:
+                raise DHPError(
+                    f"a group of the samples {brief(self.samples)} has prefixes for {brief(shared)}; give each prefix "
+                    "two or more of the group's samples, and no sample two prefixes"
+                )
+
+    def pack(self, sizes: Sizes) -> list[SampleSize]:
+        """`sizes` are those of the whole step."""
+        return pack_of(sizes, self.samples, self.prefixes)
+
+    @property
+    def saved_tokens(self) -> int:
+        return sum(prefix.saved_tokens for prefix in self.prefixes)
 
     @property
     def degree(self) -> int:
@@ -48,6 +94,8 @@ class Group:
             document["recompute"] = self.recompute
         if self.one_exchange:
             document["one_exchange"] = True
+        if self.prefixes:
+            document["prefixes"] = [asdict(prefix) | {"samples": list(prefix.samples)} for prefix in self.prefixes]
         return document
 
     @classmethod
@@ -75,6 +123,11 @@ class Plan:
 
     def groups(self) -> list[Group]:
         return [group for groups in self.micro_batches for group in groups]
+
+    @property
+    def saved_tokens(self) -> int:
+        """The tokens that are not computed, because another sample's prefix stands for them."""
+        return sum(group.saved_tokens for group in self.groups())
 
     def group_of(self, rank: int, micro_batch: int) -> Group | None:
         """The rank's group in this micro-batch; None where it is idle."""

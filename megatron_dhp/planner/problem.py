@@ -182,7 +182,7 @@ class Problem:
     def _loads(self, sizes: SizeTable, degree: int, per_row: float) -> np.ndarray:
         charge, multiple = self.cost.tokens_per_patch, self.pack_multiple
         loads = sample_loads(sizes, degree, tokens_per_patch=charge, pack_multiple=multiple, tokens_per_row=per_row)
-        return loads + (degree > 1) * self.cost.tokens_per_sample_in_group
+        return loads + (degree > 1) * self.cost.tokens_per_sample_in_group * sizes.pieces
 
     def least_recompute(
         self, pack: Sequence[Sequence[int]], degree: int, a2a: int = 1, one_exchange: bool = False

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import NamedTuple, TypeAlias, overload
+from typing import NamedTuple, TypeAlias, cast, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -24,6 +24,8 @@ class SampleSize(_Counts):
     """What a sample brings to a step. Unless it says otherwise, all its text is supervised."""
 
     __slots__ = ()
+    pieces = 1  # these two differ in a `UnitSize`
+    density = 1.0
 
     def __new__(
         cls, tokens: int, vision_tokens: int = 0, patches: int = 0, supervised_tokens: int | None = None
@@ -35,6 +37,28 @@ class SampleSize(_Counts):
     def of(cls, size: "Sequence[int] | np.ndarray") -> "SampleSize":
         """Names the numbers of one row, which may leave out the last ones."""
         return size if isinstance(size, cls) else cls(*map(int, size))
+
+
+class UnitSize(SampleSize):
+    """The sum of several samples that go to one group together, with any prefix that they share counted once.
+
+    Each of its `pieces`, a sample, a prefix or a branch, is padded by itself. `density` is its attention, as a share of
+    that of one sample of as many tokens.
+    """
+
+    @classmethod
+    def summed(cls, counts: Sequence[int], pieces: int, density: float) -> "UnitSize":
+        size = cls(*counts)
+        vars(size).update(pieces=pieces, density=density)
+        return cast(UnitSize, size)
+
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(other) is True and self.pieces == getattr(other, "pieces", 1)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = SampleSize.__hash__
 
 
 _FIELDS = SampleSize._fields
@@ -50,6 +74,7 @@ class SizeTable:
     """
 
     array: np.ndarray
+    units: tuple[np.ndarray, np.ndarray] | None = None  # where rows are `UnitSize`s: their pieces and densities
 
     def __post_init__(self) -> None:
         if (given := self.array.shape[1]) < len(_FIELDS):
@@ -66,7 +91,7 @@ class SizeTable:
         array = _stack(sizes) if isinstance(sizes, Sequence) else np.asarray(sizes)
         if array.ndim != 2 or not 1 <= array.shape[1] <= len(_FIELDS) or array.dtype.kind not in "iu":
             raise DHPError(f"sizes are {array.dtype} {list(array.shape)}; give whole numbers, {_ROW} for each sample")
-        table = cls(np.ascontiguousarray(array, dtype=np.int64))
+        table = cls(np.ascontiguousarray(array, dtype=np.int64), sizes.units if isinstance(sizes, SizeTable) else None)
         out_of_range = ((table.array < 0) | (table.array > LARGEST_COUNT)).any(axis=1)
         too_many = np.maximum(table.vision_tokens, table.supervised_tokens) > table.tokens
         if (bad := out_of_range | (table.tokens < 1) | too_many).any():
@@ -78,6 +103,13 @@ class SizeTable:
                 "count"
             )
         return table
+
+    @classmethod
+    def of(cls, sizes: Sequence[SampleSize]) -> "SizeTable":
+        """It keeps what `UnitSize`s add."""
+        pieces = np.array([size.pieces for size in sizes], np.int64)
+        units = (pieces, np.array([size.density for size in sizes])) if (pieces > 1).any() else None
+        return cls(np.array(sizes, np.int64), units)
 
     @classmethod
     def from_columns(
@@ -111,6 +143,14 @@ class SizeTable:
     def supervised_tokens(self) -> np.ndarray:
         return self.array[:, _FIELDS.index("supervised_tokens")]
 
+    @property
+    def pieces(self) -> np.ndarray:
+        return np.ones(len(self), np.int64) if self.units is None else self.units[0]
+
+    @property
+    def density(self) -> np.ndarray:
+        return np.ones(len(self)) if self.units is None else self.units[1]
+
     def total(self) -> SampleSize:
         return SampleSize._make(self.array.sum(axis=0).tolist())
 
@@ -122,6 +162,8 @@ class SizeTable:
         return len(self.array)
 
     def __iter__(self) -> Iterator[SampleSize]:
+        if self.units is not None:
+            return map(UnitSize.summed, self.array.tolist(), self.pieces.tolist(), self.density.tolist())
         return map(partial(tuple.__new__, SampleSize), self.array.tolist())
 
     @overload
@@ -132,7 +174,12 @@ class SizeTable:
 
     def __getitem__(self, samples: int | np.integer | slice | list[int] | np.ndarray) -> "SampleSize | SizeTable":
         rows = self.array[samples]
-        return SampleSize._make(rows.tolist()) if rows.ndim == 1 else SizeTable(rows)
+        if self.units is None:
+            return SampleSize._make(rows.tolist()) if rows.ndim == 1 else SizeTable(rows)
+        pieces, density = self.pieces[samples], self.density[samples]
+        if rows.ndim == 1:
+            return UnitSize.summed(rows.tolist(), int(pieces), float(density))
+        return SizeTable(rows, (pieces, density))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.array, dtype=dtype) if copy else np.asarray(self.array, dtype=dtype)

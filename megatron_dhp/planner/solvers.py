@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from itertools import islice
 
 import numpy as np
 
@@ -36,6 +35,16 @@ def solve(problem: Problem, sizes: Sizes, solver: str = "default", names: Sequen
     return plan
 
 
+def placeable(problem: Problem, sizes: SizeTable, solver: str) -> np.ndarray:
+    """Whether the solver has a group that holds each of a step's samples."""
+    fixed, budget = problem.static_degree if solver == "static" else None, problem.max_tokens_per_rank
+    fitting = problem.least_loads_alone(sizes, fixed or problem.degrees()[-1]) <= budget
+    if not fixed and not fitting.all():
+        on_one_rank = problem.least_loads_alone(sizes, 1) <= budget
+        fitting |= on_one_rank.all() if solver == "static" else on_one_rank
+    return fitting
+
+
 def check_fit(
     problem: Problem,
     sizes: Sizes,
@@ -48,11 +57,7 @@ def check_fit(
     table = SizeTable.checked(sizes)
     fixed = problem.static_degree if solver == "static" else None
     degree, budget = fixed or problem.degrees()[-1], problem.max_tokens_per_rank
-    fitting = problem.least_loads_alone(table, degree) <= budget
-    if not fixed and not fitting.all():
-        on_one_rank = problem.least_loads_alone(table, 1) <= budget
-        fitting |= on_one_rank.all() if solver == "static" else on_one_rank
-    if fitting.all():
+    if (fitting := placeable(problem, table, solver)).all():
         return
     sample = int(np.where(fitting, 0, table.tokens + patch_charges(table, problem.cost.tokens_per_patch)).argmax())
     size = table[sample]
@@ -98,7 +103,7 @@ def check_plan(problem: Problem, sizes: Sizes, plan: Plan) -> None:
     for degree, a2a in {(group.degree, group.a2a) for group in groups}:
         if a2a not in problem.a2a_sizes(degree):
             raise DHPError(f"the plan has a group of {degree} ranks with the a2a size {a2a}, which is not allowed")
-    rows = iter(table[placed])  # in the order of the packs
+    rows = list(table)
     for group in groups:
         if max(group.ranks) >= problem.ranks:
             raise DHPError(f"the plan uses rank {max(group.ranks)}, outside the pool of {problem.ranks}")
@@ -109,8 +114,12 @@ def check_plan(problem: Problem, sizes: Sizes, plan: Plan) -> None:
                 "the plan has one exchange, which needs a ring of 3 or more within a node, and the cost "
                 f"exchange_tokens_per_key: {group}"
             )
-        pack = islice(rows, len(group.samples))
-        load = problem.load(pack, group.degree, group.a2a, group.recompute, group.one_exchange)
+        for prefix in group.prefixes:
+            members = table[list(prefix.samples)]
+            room = members.array.min(axis=0) - (1, 0, 0, 0)  # each sample keeps a row of its own
+            if (room < (prefix.tokens, prefix.vision_tokens, prefix.patches, 0)).any():
+                raise DHPError(f"the plan has a prefix that is no smaller than one of its samples: {prefix}")
+        load = problem.load(group.pack(rows), group.degree, group.a2a, group.recompute, group.one_exchange)
         if load > problem.max_tokens_per_rank:
             raise DHPError(f"the plan puts {load} tokens on a rank, over {problem.max_tokens_per_rank}: {group}")
     for number, batch in enumerate(plan.micro_batches if problem.lock_step else ()):

@@ -50,15 +50,17 @@ def shape_parts(
 ) -> Parts:
     """A pack's time on a group of this shape. `*_local` says that the group, or each a2a set, lies within a node."""
     cost = problem.cost
-    count = rows = squares = vision = patches = supervised = windowed = halo = 0
+    count = rows = vision = patches = supervised = halo = 0
+    squares = windowed = 0.0
     for size in map(SampleSize.of, pack):
-        tokens = padded_tokens(size.tokens, degree)
-        count += 1
+        pieces = size.pieces
+        tokens = padded_tokens(size.tokens, degree, pieces)
+        count += pieces
         rows += tokens // degree
-        squares += tokens * tokens
-        seen = min(size.tokens, cost.window_tokens)
-        windowed += seen * (2 * size.tokens - seen)
-        halo += min(size.tokens, 2 * cost.window_tokens)
+        squares += tokens * tokens * size.density
+        seen = min(size.tokens, pieces * cost.window_tokens)
+        windowed += seen * (2 * size.tokens - seen) / pieces
+        halo += min(size.tokens, 2 * pieces * cost.window_tokens)
         vision += size.vision_tokens
         patches += size.patches
         supervised += size.supervised_tokens
@@ -99,7 +101,7 @@ def group_parts(problem: Problem, sizes: Sizes, group: Group) -> Parts:
     nodes = [problem.node_of[rank] for rank in group.ranks]
     return shape_parts(
         problem,
-        [sizes[sample] for sample in group.samples],
+        group.pack(sizes),
         group.degree,
         group.a2a,
         ring_local=len(set(nodes)) == 1,
@@ -152,17 +154,22 @@ def idle_share(problem: Problem, sizes: Sizes, plan: Plan) -> float:
 
 def recomputed_share(problem: Problem, sizes: SizeTable, plan: Plan) -> float:
     """The share of all tokens' passes through a layer that the plan runs twice."""
-    again = sum(group.recompute * int(sizes.tokens[list(group.samples)].sum()) for group in plan.groups())
-    return again / (problem.layers * sizes.total().tokens) if again else 0.0
+    groups = (group for group in plan.groups() if group.recompute)
+    again = sum(
+        group.recompute * (int(sizes.tokens[list(group.samples)].sum()) - group.saved_tokens) for group in groups
+    )
+    return again / (problem.layers * (sizes.total().tokens - plan.saved_tokens)) if again else 0.0
 
 
 def work_seconds(cost: CostModel, sizes: Sizes) -> np.ndarray:
     """Each sample's compute, were it to run on one rank."""
     table = SizeTable.checked(sizes)
     tokens, vision, patches = table.tokens.astype(float), table.vision_tokens, table.patches
-    language = tokens * (cost.seconds_per_token + tokens * cost.seconds_per_token_squared) + cost.window_seconds(tokens)
+    pieces, attention = table.pieces, tokens * table.density * cost.seconds_per_token_squared
+    language = tokens * (cost.seconds_per_token + attention) + pieces * cost.window_seconds(tokens / pieces)
     encoder = vision * cost.seconds_per_vision_token + patches * cost.seconds_per_patch
-    return language + encoder + table.supervised_tokens * cost.seconds_per_supervised_token + cost.seconds_per_sample
+    head = table.supervised_tokens * cost.seconds_per_supervised_token
+    return language + encoder + head + pieces * cost.seconds_per_sample
 
 
 def bound_seconds(problem: Problem, sizes: Sizes) -> float:

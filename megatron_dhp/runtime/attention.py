@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from megatron_dhp.errors import DHPError
 from megatron_dhp.runtime.all_to_all import HeadExchange
+from megatron_dhp.runtime.branches import BranchSchedule
 from megatron_dhp.runtime.device import upload
 from megatron_dhp.runtime.groups import GroupView
 from megatron_dhp.runtime.kernels.base import MOST_SEGMENT_ROWS, BlockKernel
@@ -52,7 +53,11 @@ class AttentionPack:
         # Beside a sample whose gathered keys are too many for one call, the ring's steps cost nothing.
         gathered = int(lengths.max()) * group.a2a * (group.ring - 1)
         self._one_exchange = bool(one_exchange) and 0 < gathered <= MOST_SEGMENT_ROWS
-        self._schedule = Schedule(lengths * group.a2a, ring_group, one_exchange=self._one_exchange)
+        self._schedule = (
+            BranchSchedule(layout, ring_group, one_exchange=self._one_exchange)
+            if layout.follows
+            else Schedule(lengths * group.a2a, ring_group, one_exchange=self._one_exchange)
+        )
         self._ring = lengths * group.a2a, ring_group
         self._window_schedules: dict[int, WindowSchedule] = {}
 
@@ -71,7 +76,9 @@ class AttentionPack:
     def __deepcopy__(self, memo: object) -> "AttentionPack":
         return self
 
-    def _schedule_for(self, window: int | None) -> Schedule | WindowSchedule:
+    def _schedule_for(self, window: int | None) -> Schedule | BranchSchedule | WindowSchedule:
+        if window is not None and self._layout.follows:
+            raise DHPError("attention with a window cannot share a prefix; lay out whole samples")
         if window is None or window >= max(self._layout.lengths):
             return self._schedule
         if window not in self._window_schedules:

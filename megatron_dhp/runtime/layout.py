@@ -28,12 +28,16 @@ class PackLayout:
     Each sample is padded to a multiple of 2 x degree (not at degree 1) and cut into 2 x degree chunks. The rank
     holds chunks `index` and `2 x degree - 1 - index`, sample after sample. Tail rows, which belong to no sample,
     then bring its row count to a multiple of `multiple`.
+
+    Samples that share a prefix come as pieces, each laid out like a sample: the prefix, and later its branches. Then
+    `follows` has, for each of `lengths`, the place of the prefix that it continues, or -1.
     """
 
     lengths: Sequence[int]
     degree: int
     index: int
     multiple: int = 1
+    follows: Sequence[int] = ()
 
     def __post_init__(self) -> None:
         lengths = np.asarray(self.lengths)
@@ -44,6 +48,32 @@ class PackLayout:
         if self.multiple < 1:
             raise DHPError(f"a pack's rows cannot be a multiple of {self.multiple}; use 1 or more")
         object.__setattr__(self, "lengths", tuple(lengths.tolist()))
+        follows = tuple(map(int, self.follows))
+        if len(follows) not in (0, len(lengths)) or not all(
+            prefix == -1 or (0 <= prefix < place and follows[prefix] == -1) for place, prefix in enumerate(follows)
+        ):
+            raise DHPError(
+                f"a pack of {len(lengths)} pieces cannot follow {self.follows!r:.200}; give each -1, or the place of "
+                "an earlier piece that follows none"
+            )
+        object.__setattr__(self, "follows", follows if max(follows, default=-1) >= 0 else ())
+
+    @property
+    def first_positions(self) -> Indices:
+        """Where each piece begins within its whole sample."""
+        lengths = np.array([*self.lengths, 0], dtype=np.int64)
+        return lengths[list(self.follows)] if self.follows else np.zeros(len(self.lengths), dtype=np.int64)
+
+    @property
+    def prefixes(self) -> list[int]:
+        """The pieces that others continue."""
+        return sorted(set(self.follows) - {-1})
+
+    def positions(self) -> Indices:
+        """Where each local row lies within its whole sample; 0 for padding."""
+        source, starts = self.source(), starts_of(np.asarray(self.lengths, dtype=np.int64))
+        piece = np.searchsorted(starts, source, side="right") - 1
+        return np.where(source < 0, 0, source - (starts - self.first_positions)[piece])
 
     @property
     def local_lengths(self) -> Indices:

@@ -15,7 +15,7 @@ from megatron_dhp.runtime.device import upload
 from megatron_dhp.runtime.groups import GroupView
 from megatron_dhp.runtime.layout import ranges, starts_of
 from megatron_dhp.runtime.merge import add_, wide_type, widened
-from megatron_dhp.runtime.spans import ChunkRows, Chunks, Span, exchange_spans, ring_spans
+from megatron_dhp.runtime.spans import ChunkRows, Chunks, Span, SpanRule, exchange_spans, ring_spans, visible_span
 from megatron_dhp.runtime.transport import Transfer
 
 # Partial key and value gradients are rounded at every hop. Up to this ring size that adds less error than the
@@ -54,9 +54,9 @@ class _Parcel:
 class StepwiseRing:
     """Keys go from neighbour to neighbour, and the next ones are in flight during each span."""
 
-    def __init__(self, rows: ChunkRows, group: GroupView) -> None:
+    def __init__(self, rows: ChunkRows, group: GroupView, rule: SpanRule = visible_span) -> None:
         self._rows, self._group = rows, group
-        self.spans = ring_spans(group.rank(), group.size())
+        self.spans = ring_spans(group.rank(), group.size(), rule)
 
     def _pass_on(self, outgoing: Tensor, incoming: Tensor) -> Transfer:
         rank, size = self._group.rank(), self._group.size()
@@ -130,14 +130,14 @@ class _Gathering:
 class OneExchange:
     """All members swap keys at once, and each gets only those that its spans name. Gradients return the same way."""
 
-    def __init__(self, rows: ChunkRows, group: GroupView) -> None:
+    def __init__(self, rows: ChunkRows, group: GroupView, rule: SpanRule = visible_span) -> None:
         self._rows, self._group = rows, group
         rank, size = group.rank(), group.size()
-        self.spans = exchange_spans(rank, size)
+        self.spans = exchange_spans(rank, size, rule)
         self._gatherings = [_Gathering(span, rows) for span in self.spans[1:]]
         self._readers: dict[Chunks, list[int]] = defaultdict(list)  # the peers that need these keys of ours
         for peer in range(size):
-            for span in exchange_spans(peer, size)[1:]:
+            for span in exchange_spans(peer, size, rule)[1:]:
                 if rank in span.owners:
                     self._readers[span.keys].append(peer)
 

@@ -6,7 +6,9 @@ only to its late chunks. So every other block is unmasked, and nothing masked is
 """
 
 import enum
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -34,22 +36,31 @@ class Span:
     causal: bool = False
 
 
-def _span(member: int, owners: range) -> Span:
+def visible_span(member: int, owners: range) -> Span:
+    """What causal attention within each sample needs of these owners."""
     if member in owners:
         return Span(Chunks.BOTH, owners, Chunks.BOTH, causal=True)
     return Span(Chunks.BOTH, owners, Chunks.EARLY) if owners[0] < member else Span(Chunks.LATE, owners, Chunks.BOTH)
 
 
-def ring_spans(member: int, size: int) -> list[Span]:
+def whole_span(member: int, owners: range) -> Span:
+    """The same with all of the owners' keys, as branches need of a prefix."""
+    return replace(visible_span(member, owners), keys=Chunks.BOTH)
+
+
+SpanRule: TypeAlias = Callable[[int, range], Span]
+
+
+def ring_spans(member: int, size: int, rule: SpanRule) -> list[Span]:
     """A call for each member's keys, its own first, in the order in which they come round. All are of equal work."""
     owners = [(member - step) % size for step in range(size)]
-    return [_span(member, range(owner, owner + 1)) for owner in owners]
+    return [rule(member, range(owner, owner + 1)) for owner in owners]
 
 
-def exchange_spans(member: int, size: int) -> list[Span]:
+def exchange_spans(member: int, size: int, rule: SpanRule) -> list[Span]:
     """A call for its own keys, one for those of all lower members, and one for those of all higher ones."""
     sides = range(member, member + 1), range(member), range(member + 1, size)
-    return [_span(member, owners) for owners in sides if owners]
+    return [rule(member, owners) for owners in sides if owners]
 
 
 class ChunkRows:

@@ -76,15 +76,19 @@ class Job:
 
     def work_of(self, sizes: SizeTable, groups: Iterable[Group]) -> list[Work]:
         """What each rank of each group computes. The rest of its time is overhead."""
-        cost, rows = self.problem.cost, list(sizes)
-        useful, repeated = work_seconds(self.single_pass_cost or cost, sizes), work_seconds(cost, sizes)
-        by_sample = np.stack([useful, repeated - useful, work_seconds(cost, self.priced(sizes)) - repeated], axis=1)
-        works = []
+        rows = list(sizes)
+        by_sample, works = self._by_sample(sizes), []
         for group in groups:
-            work = Work(*(by_sample[list(group.samples)].sum(axis=0) / group.degree).tolist())
+            own = self._by_sample(SizeTable.of(group.pack(rows))) if group.prefixes else by_sample[list(group.samples)]
+            work = Work(*(own.sum(axis=0) / group.degree).tolist())
             planned = group_parts(self.problem, rows, group).again if group.recompute else 0.0
             works.append(work._replace(recompute=work.recompute + planned))
         return works
+
+    def _by_sample(self, sizes: SizeTable) -> np.ndarray:
+        cost = self.problem.cost
+        useful, repeated = work_seconds(self.single_pass_cost or cost, sizes), work_seconds(cost, sizes)
+        return np.stack([useful, repeated - useful, work_seconds(cost, self.priced(sizes)) - repeated], axis=1)
 
     def time_shares(self, sizes: SizeTable, plan: Plan) -> tuple[float, float, float]:
         """The shares of all ranks' time that are idle, overhead and extra work. The rest is useful compute."""
@@ -104,7 +108,7 @@ def recompute_counts(layers: int, chunks: int) -> list[int]:
 
 
 def with_all_rows_supervised(sizes: SizeTable) -> SizeTable:
-    table = SizeTable(sizes.array.copy())
+    table = SizeTable(sizes.array.copy(), sizes.units)
     table.supervised_tokens[:] = table.tokens
     return table
 

@@ -11,10 +11,12 @@ import torch
 from typing_extensions import Self
 
 from megatron_dhp.batch.packing import Columns, ColumnType, Pixels, RankPosition, SampleShare, column_types, rows_of
+from megatron_dhp.batch.pieces import pieces_of
 from megatron_dhp.batch.routing import deal_frames, kind_of
 from megatron_dhp.batch.sample import Frame
 from megatron_dhp.batch.steps import Step, StepPlanner
 from megatron_dhp.data.loaders.adapters import LoadedSample
+from megatron_dhp.data.loaders.likeness import Opening, gather_marks, opening_of
 from megatron_dhp.data.loaders.thread import ReadAheadThread
 from megatron_dhp.errors import DHPError, describe_failure
 from megatron_dhp.planner import Group, Plan, SampleSize, SizeTable
@@ -29,12 +31,12 @@ class SampleHeader:
     frames: tuple[Frame, ...]
     columns: dict[str, ColumnType]
     continues: bool
+    opening: Opening
 
     @classmethod
     def of(cls, sample: LoadedSample, place: str) -> Self:
-        return cls(
-            sample.name or place, sample.size, tuple(sample.frames), column_types(sample.columns), sample.continues
-        )
+        name, types = sample.name or place, column_types(sample.columns)
+        return cls(name, sample.size, tuple(sample.frames), types, sample.continues, opening_of(sample))
 
 
 class _TensorBytes(NamedTuple):
@@ -81,11 +83,12 @@ def deliver(
     coupled: Sequence[bool] = (),
 ) -> Step:
     """Plans a step and sends the samples `held` here to their ranks. All ranks call it, within a task of `thread`."""
+    marks = gather_marks(thread, [header.opening for header in headers], held) if planner.shares_prefixes else None
     outgoing: Mapping[int, SampleParts | DHPError]
     try:
         sizes = SizeTable(np.array([header.size for header in headers], np.int64))
         names, continues = [header.name for header in headers], [header.continues for header in headers]
-        step = planner.plan(sizes, names, continues, coupled)
+        step = planner.plan(sizes, names, continues, coupled, marks)
         outgoing = parts_by_rank(step.plan, headers, held, positions)
     except Exception as error:
         failure = error if isinstance(error, DHPError) else DHPError(describe_failure(error))
@@ -113,12 +116,14 @@ def parts_by_rank(
     for group in plan.groups():
         ours = [number for number in group.samples if number in held]
         for number, member in itertools.product(ours, group.ranks):
-            rows = rows_of(held[number].columns, group, member)
+            rows = rows_of(held[number].columns, group, member, number)
             for rank in ranks_at[member]:
                 parts[rank].rows[number] = rows
         if any(held[number].frames for number in ours):
-            places = [(number, f) for number in group.samples for f in range(len(headers[number].frames))]
-            frames = [(number, headers[number].frames[f]) for number, f in places]
+            members = [headers[number] for number in group.samples]
+            pieces = pieces_of(group, [each.size.tokens for each in members], [each.frames for each in members])
+            places = [piece.place_of(f) for piece in pieces for f in range(len(piece.frames))]
+            frames = [(place, frame) for place, piece in enumerate(pieces) for frame in piece.frames]
             dealt = deal_frames(frames, group.degree * positions[0].tp_size)
             for (number, f), encoder in zip(places, dealt.tolist(), strict=True):
                 if number in held:

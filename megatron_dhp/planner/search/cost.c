@@ -116,7 +116,7 @@ static inline double head_seconds(const Problem *p, const Shape *shape, const Pa
 }
 
 static inline double compute_seconds(const Problem *p, const Shape *shape, const Pack *pack, double rows) {
-    return p->seconds_per_micro_batch + (double)pack->count * p->seconds_per_sample + rows * p->seconds_per_token +
+    return p->seconds_per_micro_batch + (double)pack->pieces * p->seconds_per_sample + rows * p->seconds_per_token +
            (double)pack->vision * p->seconds_per_vision_token * shape->share +
            encoded_patches(p, shape, pack) * p->seconds_per_patch + head_seconds(p, shape, pack) +
            pack->windows * p->seconds_per_windowed_square * shape->share;
@@ -128,7 +128,7 @@ static inline double attention_seconds(const Problem *p, const Shape *shape, con
 
 static inline double link_seconds(const Cut *cut, const Pack *pack, double rows, double attention) {
     double exposed = rows * cut->transfer_per_row - attention * cut->hiding;
-    double linear = (double)pack->count * cut->per_sample + (double)pack->halo * cut->per_halo_row;
+    double linear = (double)pack->pieces * cut->per_sample + (double)pack->halo * cut->per_halo_row;
     return cut->latency + linear + rows * cut->exposed_per_row + cut->hops * MAX(exposed, 0.0);
 }
 
@@ -261,7 +261,7 @@ static void prepare_pool(Search *search, const int64_t *node_of) {
             search->a2a_sizes[search->a2a_count++] = a2a;
 }
 
-void prepare(Search *search, const int64_t *node_of, const int64_t *sizes) {
+void prepare(Search *search, const int64_t *node_of, const int64_t *sizes, const double *density) {
     const Problem *p = &search->problem;
     prepare_pool(search, node_of);
     search->flat = p->lock_step || p->pipeline_stages > 1 || p->micro_batch_multiple > 1;
@@ -269,17 +269,21 @@ void prepare(Search *search, const int64_t *node_of, const int64_t *sizes) {
     search->samples = NEW(search->lasting, Sample, search->sample_count);
     for (int id = 0; id < search->sample_count; id++) {
         Sample *sample = &search->samples[id];
-        const int64_t *size = sizes + 4 * (size_t)id;
+        const int64_t *size = sizes + 5 * (size_t)id;
         *sample = (Sample){.id = id, .tokens = size[0], .vision = size[1], .patches = size[2], .supervised = size[3]};
-        sample->charge = (int64_t)ceil(p->tokens_per_patch * (double)sample->patches);
+        sample->pieces = size[4];
+        sample->density = density[id];
+        sample->charge = (int64_t)ceil(p->tokens_per_patch * (double)sample->patches) +
+                         2 * (sample->pieces - 1) * (p->tokens_per_patch > 0);
         sample->memory = sample->tokens + sample->charge;
-        double tokens = (double)sample->tokens, seen = MIN(tokens, p->window_tokens);
-        sample->states = (int64_t)p->tokens_per_sample_in_group;
-        sample->halo = (int64_t)MIN(tokens, 2 * p->window_tokens);
-        sample->windows = seen * (2 * tokens - seen);
+        double tokens = (double)sample->tokens, pieces = (double)sample->pieces;
+        double seen = MIN(tokens, pieces * p->window_tokens);
+        sample->states = sample->pieces * (int64_t)p->tokens_per_sample_in_group;
+        sample->halo = (int64_t)MIN(tokens, 2 * pieces * p->window_tokens);
+        sample->windows = ceil(seen * (2 * tokens - seen) / pieces);
         sample->min_degree = min_degree(search, sample);
-        double work = tokens * (p->seconds_per_token + tokens * p->seconds_per_token_squared) + p->seconds_per_sample +
-                      (double)sample->vision * p->seconds_per_vision_token +
+        double work = tokens * (p->seconds_per_token + tokens * sample->density * p->seconds_per_token_squared) +
+                      pieces * p->seconds_per_sample + (double)sample->vision * p->seconds_per_vision_token +
                       (double)sample->patches * p->seconds_per_patch +
                       (double)sample->supervised * p->seconds_per_supervised_token +
                       sample->windows * p->seconds_per_windowed_square;
@@ -294,7 +298,7 @@ void prepare(Search *search, const int64_t *node_of, const int64_t *sizes) {
     for (int next = search->sample_count; next > 0; next--) {
         Sample *sample = &search->samples[next - 1];
         bool alike = next < search->sample_count && sample[1].tokens == sample->tokens &&
-                     sample[1].charge == sample->charge;
+                     sample[1].charge == sample->charge && sample[1].pieces == sample->pieces;
         sample->next_size = alike ? sample[1].next_size : next;
     }
 }

@@ -159,11 +159,11 @@ static int64_t write_plan(Search *search, const Layout *layout, int64_t *groups,
     return layout->group_count;
 }
 
-static int64_t run(Search *search, const int64_t *node_of, const int64_t *sizes, bool only_static, int64_t *groups,
-                   int64_t *group_of, double *seconds) {
+static int64_t run(Search *search, const int64_t *node_of, const int64_t *sizes, const double *density,
+                   bool only_static, int64_t *groups, int64_t *group_of, double *seconds) {
     if (setjmp(search->lasting->exhausted)) return -1;
     if (setjmp(search->scratch->exhausted)) return -1;
-    prepare(search, node_of, sizes);
+    prepare(search, node_of, sizes, density);
     Layout best = new_layout(search);
     try_static_layouts(search, &best, only_static);
     if (!only_static) (search->problem.layers ? improve_job : improve)(search, &best);
@@ -171,13 +171,13 @@ static int64_t run(Search *search, const int64_t *node_of, const int64_t *sizes,
     return best.seconds < INFINITY ? write_plan(search, &best, groups, group_of) : 0;
 }
 
-/* `sizes` is [sample_count, 4], and every sample fits the pool. Writes (micro-batch, first rank, degree, a2a,
- * recompute, one exchange) for each group, each sample's group, and the step's time. Returns the count of groups: 0 if
- * no plan was found, and -1 if memory ran out. It keeps no state, so threads may call it at once. */
+/* `sizes` is [sample_count, 5], with the pieces last, and every sample fits the pool. Writes (micro-batch, first rank,
+ * degree, a2a, recompute, one exchange) for each group, each sample's group, and the step's time. Returns the count of
+ * groups: 0 if no plan was found, and -1 if memory ran out. It keeps no state, so threads may call it at once. */
 __attribute__((visibility("default"))) int64_t dhp_search(const Problem *problem, const int64_t *node_of,
-                                                          const int64_t *sizes, int64_t sample_count,
-                                                          int64_t only_static, int64_t *groups, int64_t *group_of,
-                                                          double *seconds) {
+                                                          const int64_t *sizes, const double *density,
+                                                          int64_t sample_count, int64_t only_static, int64_t *groups,
+                                                          int64_t *group_of, double *seconds) {
     Arena lasting = {0}, scratch = {0};
     Search search = {
         .problem = *problem,
@@ -187,7 +187,7 @@ __attribute__((visibility("default"))) int64_t dhp_search(const Problem *problem
         .lasting = &lasting,
         .scratch = &scratch,
     };
-    int64_t count = run(&search, node_of, sizes, only_static, groups, group_of, seconds);
+    int64_t count = run(&search, node_of, sizes, density, only_static, groups, group_of, seconds);
     release(&scratch, NULL);
     release(&lasting, NULL);
     return count;

@@ -42,6 +42,8 @@ typedef struct {
     int min_degree; /* the smallest group that holds it, under the most recompute */
     int next_size;  /* the first later sample that takes other memory or other tokens */
     int64_t tokens, vision, patches, supervised;
+    int64_t pieces; /* over 1 in a UnitSize */
+    double density; /* under 1 there */
     int64_t charge; /* its patches' memory, in tokens */
     int64_t memory; /* tokens plus charge */
     int64_t states; /* its further memory on every rank of a group of two or more */
@@ -53,7 +55,7 @@ typedef struct {
 
 /* Sums over the samples of a group, padded for its degree. */
 typedef struct {
-    int64_t count, rows, charge, vision, patches, supervised, halo;
+    int64_t count, pieces, rows, charge, vision, patches, supervised, halo;
     double squares, windows;
 } Pack;
 
@@ -174,7 +176,7 @@ void release(Arena *arena, Block *kept);                 /* frees all that is ne
 #define NEW(arena, type, count) ((type *)allocate(arena, (size_t)(count), sizeof(type)))
 
 /* cost.c */
-void prepare(Search *search, const int64_t *node_of, const int64_t *sizes);
+void prepare(Search *search, const int64_t *node_of, const int64_t *sizes, const double *density);
 const Shape *shape_at(Search *search, int first, int degree); /* NULL if no group may have this degree */
 Setting price(const Search *search, Group *group);             /* sets its time, at the cheapest setting */
 int recompute_needed(const Search *search, Group group);       /* by that setting; the most if there is none */
@@ -230,16 +232,19 @@ static inline double pass_seconds(const Pass *pass, const Parts *parts) {
 
 static inline void pack_add(Pack *pack, const Sample *sample, int degree, int sign) {
     uint32_t chunks = 2 * (uint32_t)degree;
-    int64_t rows = degree == 1 ? sample->tokens : 2 * (int64_t)(((uint32_t)sample->tokens + chunks - 1) / chunks);
-    double padded = (double)(rows * degree);
+    int64_t pieces = sample->pieces;
+    int64_t rows = degree == 1 ? sample->tokens : 2 * (pieces + (uint32_t)(sample->tokens - pieces) / chunks);
+    double padded = (double)(rows * degree), square = padded * padded;
+    if (pieces > 1) square = ceil(square * sample->density); /* whole numbers leave a sum as they found it */
     pack->count += sign;
+    pack->pieces += sign * pieces;
     pack->rows += sign * rows;
     pack->charge += sign * (sample->charge + (degree > 1) * degree * sample->states);
     pack->vision += sign * sample->vision;
     pack->patches += sign * sample->patches;
     pack->supervised += sign * sample->supervised;
     pack->halo += sign * sample->halo;
-    pack->squares += sign * padded * padded;
+    pack->squares += sign * square;
     pack->windows += sign * sample->windows;
 }
 
