@@ -20,10 +20,10 @@ def varied(plan, problem):
 
 def vary_recompute():
     """An observer. Groups stay those of a job that recomputes nothing. It returns a list of the second passes."""
-    from megatron_dhp.batch import steps
+    from megatron_dhp.planner import units
 
-    solve = steps.solve
-    steps.solve = lambda problem, *args: varied(solve(replace(problem, may_recompute=False), *args), problem)
+    solve = units.solve
+    units.solve = lambda problem, *args: varied(solve(replace(problem, may_recompute=False), *args), problem)
     return second_passes()
 
 

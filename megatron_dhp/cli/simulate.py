@@ -13,6 +13,7 @@ from megatron_dhp.planner import SizeTable, bound_seconds
 from megatron_dhp.tools.simulate.comparison import CAPTIONS, Comparison, compare
 from megatron_dhp.tools.simulate.flags import describe_setting, dhp_flags, megatron_flags
 from megatron_dhp.tools.simulate.scenario import Scenario, add_scenario_arguments, count, load_scenario
+from megatron_dhp.tools.simulate.sharing import predict_sharing
 from megatron_dhp.tools.step_picture import STEP_PICTURE, Panel, draw_step
 from megatron_dhp.tools.tuning import Contender
 
@@ -27,21 +28,26 @@ def main(argv: Sequence[str]) -> int:
     if picture:
         STEP_PICTURE.check(picture, arguments.data)
     scenario = load_scenario(arguments)
-    steps = scenario.draw_steps(arguments.steps, arguments.seed % 2**64)
+    draws = scenario.draw_samples(arguments.steps, arguments.seed % 2**64)
+    steps = [scenario.sizes[samples] for samples in draws]
     if not arguments.json:
         print(*_describe(scenario, arguments), sep="\n", flush=True)
 
     comparison = compare(scenario, steps, with_schedulers=not arguments.skip_megatron)
     bound = float(np.mean([bound_seconds(comparison.dhp.job.problem, sizes) for sizes in steps]))
     tokens = float(np.mean([sizes.total().tokens for sizes in steps]))
+    sharing = predict_sharing(scenario, comparison.dhp.job, draws)
     if not arguments.json:
         print("", *_table(comparison, tokens), sep="\n")
         print(f"No plan for DHP's setup can take less than {bound:.4g} s.", *comparison.notes, "", sep="\n")
+        if sharing:
+            print(sharing.describe(comparison.dhp.step_seconds), end="\n\n")
         print(*_advice(scenario, comparison, arguments.profile), sep="\n", flush=True)
     if picture:
         _draw(picture, scenario, steps, comparison)
     if arguments.json:
-        print(json.dumps(_document(scenario, comparison, arguments.profile, bound, tokens)))
+        document = _document(scenario, comparison, arguments.profile, bound, tokens)
+        print(json.dumps(document | ({"shared_prefixes": sharing._asdict()} if sharing else {})))
     else:
         print(f"\npicture: {picture}" if picture else f"\nno picture: {NEEDS_MATPLOTLIB}")
     return 0
@@ -64,9 +70,8 @@ def _parser() -> argparse.ArgumentParser:
 def _title(scenario: Scenario) -> str:
     cluster = scenario.cluster
     stages = f", PP {cluster.pipeline_stages}" if cluster.pipeline_stages > 1 else ""
-    return (
-        f"{scenario.model.name} on {cluster.devices} x {cluster.device}{stages}, {scenario.batch_size} samples a step"
-    )
+    rows = "pairs" if scenario.pairs else "samples"
+    return f"{scenario.model.name} on {cluster.devices} x {cluster.device}{stages}, {scenario.batch_size} {rows} a step"
 
 
 def _describe(scenario: Scenario, arguments: argparse.Namespace) -> Iterator[str]:

@@ -27,7 +27,7 @@ from megatron_dhp.mcore.layers import blocks_of
 from megatron_dhp.mcore.mtp import prepare_prediction
 from megatron_dhp.mcore.patching import Patches
 from megatron_dhp.mcore.rotary import rotate_by_row
-from megatron_dhp.planner import CostModel, ModelShape, Problem, builder, check_fit, match_device
+from megatron_dhp.planner import CostModel, ModelShape, Problem, SizeTable, builder, check_fit, match_device
 from megatron_dhp.planner.builder import BudgetOrigin, Parallelism, build_problem
 from megatron_dhp.planner.devices import describe_estimate
 from megatron_dhp.planner.memory import DeviceMemory
@@ -209,7 +209,7 @@ def _parallelism(config: DHPConfig, communicators: Communicators, model: HostMod
 
 def _budget_for_longest(problem: Problem, data: TrainingData) -> builder.TokenBudget:
     """The budget on a CPU, where memory sets none."""
-    sizes = [tuple(each.size) for each in data.largest_samples(problem, builder.degree_of_longest(problem))]
+    sizes = [each.size for each in data.largest_samples(problem, builder.degree_of_longest(problem))]
     if not sizes and data.longest_sample is None:
         setting = flag_and_key("max_tokens_per_rank")
         raise DHPError(f"on a CPU, data of unknown sizes gives no token budget: give {setting}.")
@@ -219,7 +219,7 @@ def _budget_for_longest(problem: Problem, data: TrainingData) -> builder.TokenBu
 def _open_sources(data: TrainingData, planner: StepPlanner) -> None:
     problem = planner.problem
     for size, name in data.largest_samples(problem, problem.static_degree or problem.degrees()[-1]):
-        check_fit(problem, [size], planner.solver, [name])
+        check_fit(problem, SizeTable.of([size]), planner.solver, [name])
     for source in data.sources.values():
         source.open(planner)
 

@@ -151,6 +151,12 @@ class SizeTable:
     def density(self) -> np.ndarray:
         return np.ones(len(self)) if self.units is None else self.units[1]
 
+    def in_pairs(self) -> "SizeTable":
+        """A unit for every two neighbours, with nothing shared."""
+        summed = self.array[::2] + self.array[1::2]
+        squares = self.tokens[::2] ** 2.0 + self.tokens[1::2] ** 2.0
+        return SizeTable(summed, (np.full(len(summed), 2), squares / SizeTable(summed).tokens ** 2.0))
+
     def total(self) -> SampleSize:
         return SampleSize._make(self.array.sum(axis=0).tolist())
 

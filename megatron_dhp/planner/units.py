@@ -48,18 +48,17 @@ def solve_in_units(
     if not marks and not any(coupled):
         return solve(problem, sizes, solver, names)
     check_fit(problem, sizes, solver, names)
-    best, least = None, math.inf
-    for number, units in enumerate(_Units(problem, sizes, solver, coupled, marks or {}).candidates()):
+    best, least, too_long = None, math.inf, []
+    for units in _Units(problem, sizes, solver, coupled, marks or {}).candidates():
         table = SizeTable.of([unit.size for unit in units])
         if not (fitting := placeable(problem, table, solver)).all():
-            if number == 0:
-                raise _too_long(problem, units[int(fitting.argmin())], solver, names)
+            too_long.append(units[int(fitting.argmin())])
         elif best is None or bound_seconds(problem, table) < least:
             plan = _plan_of_samples(solve(problem, table, solver), units)
             if (seconds := step_seconds(problem, sizes, plan)) < least or best is None:
                 best, least = plan, seconds * _CLEAR_GAIN
     if best is None:
-        raise RuntimeError("a step had no way to be cut into units")
+        raise _too_long(problem, too_long[0], solver, names)
     return best
 
 

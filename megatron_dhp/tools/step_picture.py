@@ -1,7 +1,7 @@
 """Pictures of a step, rank by time, with the lengths behind it."""
 
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -39,10 +39,12 @@ def draw_step(
     shown: Sequence[Panel],
     lengths: SizeTable,
     history: Sequence[tuple[int, float, float]] = (),
+    last_chart: Callable[["Axes"], None] | None = None,
 ) -> None:
     """Draws the step of `sizes` in each of the ways `shown`, side by side, above the data's `lengths`.
 
-    `history` has (step, measured seconds, predicted seconds) for each step of a run.
+    `history` has (step, measured seconds, predicted seconds) for each step of a run. `last_chart` draws one more
+    chart in the lower row.
     """
     from matplotlib import colormaps
     from matplotlib.figure import Figure
@@ -75,7 +77,9 @@ def draw_step(
     keys += [Patch(color=_OVERHEAD, label="overhead"), Patch(color=_IDLE, label="idle")]
     upper.legend(handles=keys, loc="outside right center", frameon=False)
 
-    charts = lower.subplots(1, 2 if history else 1, squeeze=False)[0]
+    charts = lower.subplots(1, 1 + bool(history) + bool(last_chart), squeeze=False)[0]
+    if last_chart:
+        last_chart(charts[-1])
     _draw_lengths(charts[0], shown[-1].job.problem, lengths)
     if history:
         _draw_history(charts[1], history)

@@ -80,10 +80,9 @@ def scripted_plans(plans, decode_log):
     from megatron.core.transformer.attention import Attention
     from megatron.training import training
 
-    from megatron_dhp.batch import steps
     from megatron_dhp.data import corpus
     from megatron_dhp.models.vlm import VisionLanguageModel
-    from megatron_dhp.planner import Group, Plan
+    from megatron_dhp.planner import Group, Plan, units
 
     script, current = itertools.cycle(enumerate(plans)), {}
 
@@ -112,7 +111,7 @@ def scripted_plans(plans, decode_log):
 
     seen = {"inside": [], "outside": set(), "formats": set(), "second passes": recomputing.second_passes()}
     _around(Attention, "forward", note_format)
-    steps.solve = solve
+    units.solve = solve
     _around(corpus.Corpus, "decode", note_decoded)
     _around(VisionLanguageModel, "forward", note_getters)
     _around(training, "train_step", lambda *a, **k: seen["outside"].add(get_context_parallel_group().size()))
@@ -179,18 +178,17 @@ def silence_the_ring():
 
 
 def another_solver_on_rank_1():
-    from megatron_dhp.batch import steps
-    from megatron_dhp.planner import Group, Plan
+    from megatron_dhp.planner import Group, Plan, units
 
     if os.environ["RANK"] == "1":
-        steps.solve = lambda problem, sizes, *a: Plan([[Group((1, 0), [i])] for i in range(len(sizes))])
+        units.solve = lambda problem, sizes, *a: Plan([[Group((1, 0), [i])] for i in range(len(sizes))])
 
 
 def fault_in_planning_on_rank_1():
-    from megatron_dhp.batch import steps
+    from megatron_dhp.planner import units
 
     if os.environ["RANK"] == "1":
-        steps.solve = lambda *a: 1 / 0
+        units.solve = lambda *a: 1 / 0
 
 
 def break_file_after_indexing(path):

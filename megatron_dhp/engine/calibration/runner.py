@@ -7,9 +7,7 @@ from functools import partial
 
 import numpy as np
 import torch
-from megatron.core import pipeline_parallel
 from megatron.core.distributed import finalize_model_grads
-from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 from torch import Tensor
 
 from megatron_dhp.batch.packing import MicroBatch, Pixels, build_micro_batch, filler, share_of
@@ -19,7 +17,7 @@ from megatron_dhp.engine.calibration.restore import clear_gradients, unreduced
 from megatron_dhp.engine.calibration.trials import Trial
 from megatron_dhp.engine.communicators import Communicators
 from megatron_dhp.engine.model import ForwardStep, HostModel
-from megatron_dhp.engine.step import Schedule, run_micro_batches
+from megatron_dhp.engine.step import run_micro_batches
 from megatron_dhp.mcore.device_batch import require_batch
 from megatron_dhp.planner import Problem, SampleSize, SizeTable
 from megatron_dhp.planner.load import round_up
@@ -32,7 +30,7 @@ class TrialRunner:
 
     def __init__(self, job: Communicators, model: HostModel, kernel: BlockKernel, problem: Problem) -> None:
         self.job, self.model, self._kernel, self._problem = job, model, kernel, problem
-        self._schedule, self._position = _host_schedule(model), model.position(job.pool.rank)
+        self._schedule, self._position = model.schedule(), model.position(job.pool.rank)
         self._example = model.example_frame()
         self.frame = next(filter(None, job.gather(self._example.frame if self._example else None)), None)
 
@@ -114,16 +112,6 @@ class TrialRunner:
     def _pixels(self, places: Sequence[tuple[int, int]], frames: Sequence[Frame]) -> tuple[Pixels, ...]:
         example = self._example
         return (Pixels(torch.stack([example.pixels] * len(frames)), example.frame.video),) if example else ()
-
-
-def _host_schedule(model: HostModel) -> Schedule:
-    """Megatron's schedule on the model's own groups, since a host may keep none in `parallel_state`."""
-    config, groups, choose = model.config, model.groups, pipeline_parallel.get_forward_backward_func
-    while hasattr(choose, "dhp_hook"):  # ours would hand back a schedule that draws real data
-        choose = choose.__wrapped__
-    schedule = choose(pp_size=groups.pp.size(), vp_size=config.virtual_pipeline_model_parallel_size)
-    between_stages = P2PCommunicator(pp_group=groups.pp, config=config) if groups.pp.size() > 1 else None
-    return partial(schedule, pg_collection=groups, p2p_communicator=between_stages)
 
 
 def _with_plain_loss(

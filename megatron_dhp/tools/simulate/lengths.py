@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,12 +12,14 @@ import numpy as np
 from megatron_dhp.config.refusals import flag
 from megatron_dhp.config.values import LARGEST_COUNT
 from megatron_dhp.data.settings import DataSettings
+from megatron_dhp.data.shards import names_shards
 from megatron_dhp.errors import DHPError
 from megatron_dhp.files import decode, load_json
 from megatron_dhp.outputs import is_stream
 from megatron_dhp.planner import Problem, SampleSize, SizeTable
 from megatron_dhp.planner.load import patch_charges
 from megatron_dhp.planner.models import Model
+from megatron_dhp.planner.prefixes import Marks
 from megatron_dhp.tools.simulate.media import SAMPLING_SETTINGS, size_media
 from megatron_dhp.tools.simulate.table import Table, read_table
 
@@ -36,6 +38,10 @@ class Lengths:
     name: Callable[[int], str]  # of a sample, for messages
     notes: list[str] = field(default_factory=list)  # what was assumed or left out
     patches_per_frame: int | None = None  # of a typical frame, where the input tells
+    marks: Callable[[Sequence[int]], dict[int, Marks]] = (
+        lambda samples: {}
+    )  # by place, of those that may share a prefix
+    pairs: bool = False  # every two samples are drawn, and placed, together
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +55,7 @@ class TableSampling:
 
 def load_lengths(path: str, model: Model, sampling: TableSampling) -> Lengths:
     path = os.path.expanduser(path)
-    opening = _opening(path)
+    opening = "{" if names_shards(path) else _opening(path)  # shards hold a manifest's rows
     if path.endswith(".index"):
         _refuse_settings(sampling, f"the index {path}", ("long_samples",))
         return _from_index(path)
@@ -84,12 +90,18 @@ def limit_lengths(lengths: Lengths, longest: np.ndarray, policy: str | None, lim
     over = sizes.tokens > longest
     if not over.any():
         return lengths
+    if lengths.pairs and policy == "skip":
+        over = over.reshape(-1, 2).any(axis=1).repeat(2)
     count = f"{over.sum():,} of {len(sizes):,} samples"
     if policy == "skip" and not over.all():
         kept = np.flatnonzero(~over)
         note = f"left out {count}, too long for {limit_name}"
         return dataclasses.replace(
-            lengths, sizes=sizes[kept], name=lambda row: lengths.name(int(kept[row])), notes=[*lengths.notes, note]
+            lengths,
+            sizes=sizes[kept],
+            name=lambda row: lengths.name(int(kept[row])),
+            marks=lambda rows: lengths.marks(kept[list(rows)].tolist()),
+            notes=[*lengths.notes, note],
         )
     if policy == "thin" and longest.min() >= 1:
         shrunk = SizeTable(np.floor(sizes.array * np.minimum(longest / sizes.tokens, 1)[:, None]).astype(np.int64))
@@ -97,7 +109,10 @@ def limit_lengths(lengths: Lengths, longest: np.ndarray, policy: str | None, lim
         text = shrunk.tokens - shrunk.vision_tokens  # fewer frames leave the answer as it is
         shrunk.supervised_tokens[:] = np.maximum(shrunk.supervised_tokens, np.minimum(sizes.supervised_tokens, text))
         return dataclasses.replace(
-            lengths, sizes=shrunk, notes=[*lengths.notes, f"shortened {count} to fit {limit_name}"]
+            lengths,
+            sizes=shrunk,
+            marks=lambda rows: {n: marks for n, marks in lengths.marks(rows).items() if not over[rows[n]]},
+            notes=[*lengths.notes, f"shortened {count} to fit {limit_name}"],
         )
     worst = int(np.where(over, sizes.tokens, 0).argmax())
     raise DHPError(
@@ -158,6 +173,7 @@ def _from_index(path: str) -> Lengths:
 def _from_manifest(path: str, model: Model, settings: DataSettings) -> Lengths:
     # Imported late: these load torch and transformers.
     from megatron_dhp.data.corpus import open_corpus
+    from megatron_dhp.data.corpus_steps import corpus_marks
     from megatron_dhp.data.processors import load_processor
 
     corpus = open_corpus(
@@ -168,7 +184,10 @@ def _from_manifest(path: str, model: Model, settings: DataSettings) -> Lengths:
     left_out = sum(1 for _ in corpus.problems())
     notes = [f"left out {left_out:,} bad samples"] if left_out else []
     sizes = corpus.size_table(np.arange(len(corpus)))
-    return Lengths(sizes, corpus.name, notes, corpus.patches_per_frame() if sizes.patches.any() else None)
+    per_frame = corpus.patches_per_frame() if sizes.patches.any() else None
+    return Lengths(
+        sizes, corpus.name, notes, per_frame, lambda rows: corpus_marks(corpus, rows, corpus.sample), corpus.pairs
+    )
 
 
 def _from_table(table: Table, model: Model, sampling: TableSampling) -> Lengths:

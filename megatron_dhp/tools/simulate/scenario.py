@@ -41,20 +41,31 @@ class Scenario:
     cluster: Cluster
     sides: Sides
     sizes: SizeTable
+    inputs: list[Lengths]  # whose sizes those are
     batch_size: int
+    answers_per_prompt: int
     notes: list[str]
     hosts: tuple[str, ...]  # those that can train the model
     refusal: str  # why there are none
 
+    @property
+    def pairs(self) -> bool:
+        return all(each.pairs for each in self.inputs)
+
     def draw_steps(self, count: int, seed: int) -> list[SizeTable]:
-        """Random steps. Samples are drawn with replacement, so each input's share follows its number of samples."""
+        return [self.sizes[samples] for samples in self.draw_samples(count, seed)]
+
+    def draw_samples(self, count: int, seed: int) -> np.ndarray:
+        """[steps, samples]. They are drawn with replacement, so each input's share follows its number of samples."""
         if count > MAX_STEPS or count * self.batch_size > MAX_DRAWN:
             raise DHPError(
                 f"--steps {count} of --global-batch-size {self.batch_size} is over the limit of {MAX_STEPS:,} steps "
                 f"or {MAX_DRAWN:,} samples in all; lower one of them"
             )
-        draws = np.random.default_rng(seed).integers(len(self.sizes), size=(count, self.batch_size))
-        return [self.sizes[samples] for samples in draws]
+        chance, prompts = np.random.default_rng(seed), self.batch_size // self.answers_per_prompt
+        if self.pairs:
+            return (2 * chance.integers(len(self.sizes) // 2, size=(count, prompts, 1)) + [0, 1]).reshape(count, -1)
+        return chance.integers(len(self.sizes), size=(count, prompts)).repeat(self.answers_per_prompt, axis=1)
 
 
 def count(text: str) -> int:
@@ -105,6 +116,13 @@ def add_scenario_arguments(parser: argparse.ArgumentParser) -> None:
 
     job = parser.add_argument_group("job").add_argument
     job("--global-batch-size", type=count, default=512, metavar="N", help="samples in a step (default: 512)")
+    job(
+        "--answers-per-prompt",
+        type=count,
+        default=1,
+        metavar="N",
+        help="as in RL, each sample that is drawn comes N times, with answers that differ (default: 1)",
+    )
     job("--max-tokens-per-rank", type=count, metavar="N", help="in one micro-batch (default: from the device's memory)")
     job("--max-tokens", type=count, metavar="N", help="longer samples are over-long (default: what the pool holds)")
     job("--tp", "--tensor-model-parallel-size", type=count, metavar="N", help="(default: each side's best)")
@@ -148,6 +166,13 @@ def load_scenario(arguments: argparse.Namespace) -> Scenario:
     )
     choices.check(model, cluster)
     inputs = [_lengths(path, model, arguments) for path in arguments.data]
+    if (answers := arguments.answers_per_prompt) > 1 and any(each.pairs for each in inputs):
+        raise DHPError(f"--answers-per-prompt is {answers}, but the data has pairs, with two answers each; drop it")
+    if arguments.global_batch_size % answers:
+        raise DHPError(
+            f"--global-batch-size {arguments.global_batch_size} counts answers; make it a multiple of "
+            f"--answers-per-prompt {answers}"
+        )
     model = _with_frames_of(model, inputs)
     sizes = SizeTable.joined([each.sizes for each in inputs])
     sides = build_sides(model, cluster, choices, sizes, profile)
@@ -165,7 +190,9 @@ def load_scenario(arguments: argparse.Namespace) -> Scenario:
         cluster=cluster,
         sides=sides,
         sizes=sizes,
+        inputs=inputs,
         batch_size=arguments.global_batch_size,
+        answers_per_prompt=answers,
         notes=notes,
         hosts=hosts,
         refusal=refusal,

@@ -51,11 +51,25 @@ def shard(tensors: Sequence[Tensor], layout: PackLayout) -> list[Tensor]:
     return [tensor[source].masked_fill_((source < 0)[:, None, None], torch.nan) for tensor in tensors]
 
 
+def _as_branches(samples: Sequence[int]) -> tuple[Sequence[int], Sequence[int]]:
+    lengths: list[int] = []
+    follows: list[int] = []
+    for tokens in samples:
+        branch = tokens // 3
+        follows += [-1, len(lengths)] if branch > 1 else [-1]
+        lengths += [tokens - branch, branch] if branch > 1 else [tokens]
+    return lengths, follows
+
+
 def attention_errors(
-    reference: Reference, group: GroupView, kernel: BlockKernel, one_exchange: bool | None = None
+    reference: Reference, group: GroupView, kernel: BlockKernel, one_exchange: bool | None = None, *, cut: bool = False
 ) -> list[float]:
-    """The errors of (out, dq, dk, dv) on this member's rows. Anything not finite in the padding counts as infinite."""
-    layout = PackLayout(reference.lengths, group.size(), group.rank(), multiple=4)
+    """The errors of (out, dq, dk, dv) on this member's rows. Anything not finite in the padding counts as infinite.
+
+    With `cut`, samples run as a prefix and a branch.
+    """
+    lengths, follows = _as_branches(reference.lengths) if cut else (reference.lengths, ())
+    layout = PackLayout(lengths, group.size(), group.rank(), multiple=4, follows=follows)
     *qkv, dout = shard(reference.inputs, layout)
     q, k, v = (tensor.requires_grad_() for tensor in qkv)
     pack = AttentionPack(layout, group, one_exchange)

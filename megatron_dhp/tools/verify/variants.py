@@ -1,4 +1,4 @@
-"""Sliding windows, sinks and the soft cap over real groups, compared with their unsplit results."""
+"""Sliding windows, sinks, the soft cap and shared prefixes over real groups, compared with their unsplit results."""
 
 import math
 from collections.abc import Iterator
@@ -27,7 +27,11 @@ def variant_findings(
 ) -> Iterator[Finding]:
     """Each variant on the kernel that training would choose for it. Where there is none, training refuses it."""
     sinks = tuple(np.linspace(-1, 3, heads.heads).tolist())
-    variants = {"window": Variant(window=_WINDOW, sinks=sinks), "soft cap": Variant(softcap=_SOFTCAP, sinks=sinks)}
+    variants = {
+        "window": Variant(window=_WINDOW, sinks=sinks),
+        "soft cap": Variant(softcap=_SOFTCAP, sinks=sinks),
+        "prefix": Variant(),
+    }
     pool = pool if communicate else cut_off_pool(pool.rank, pool.size, pool.device)
     for check, variant in variants.items():
         kernel, refusal = None, ""
@@ -47,6 +51,8 @@ def variant_findings(
             continue
         reference = Reference(_SAMPLE_LENGTHS, **asdict(heads), variant=variant)
         for shape in shapes_to_check(pool.size, heads.kv_heads, min(most_shapes, _MOST_SHAPES)):
-            errors = attention_errors(reference, tiled_group(pool, shape), kernel.for_small_blocks())
+            errors = attention_errors(
+                reference, tiled_group(pool, shape), kernel.for_small_blocks(), cut=check == "prefix"
+            )
             case = f"group of {math.prod(shape)}, a2a {shape[0]}, {kernel.name}"
             yield judged(check, case, reference, errors)

@@ -119,15 +119,14 @@ def lengths_5_and_7_on_groups_of_2_3_and_5():
     import numpy as np
 
     import megatron_dhp
-    from megatron_dhp.batch import steps
-    from megatron_dhp.planner import Group, Plan
+    from megatron_dhp.planner import Group, Plan, units
 
     def adapter(item):
         columns = [{"tokens": np.arange(n), "labels": np.arange(n) + 1, "loss_mask": np.ones(n)} for n in (5, 7)]
         return [megatron_dhp.LoadedSample(each) for each in columns]
 
     degrees = itertools.cycle([2, 3, 5])
-    steps.solve = lambda *unused: Plan([[Group(range(next(degrees)), (0, 1))]])
+    units.solve = lambda *unused: Plan([[Group(range(next(degrees)), (0, 1))]])
     megatron_dhp.install(adapter=adapter)
     return expert_statistics()
 

@@ -121,14 +121,13 @@ def test_variable_length_dataset(tmp_path):
 
 
 def groups_of_2_1_3_1():
-    from megatron_dhp.batch import steps
-    from megatron_dhp.planner import Group, Plan
+    from megatron_dhp.planner import Group, Plan, units
 
     def solve(problem, sizes, *unused):
         turns = [(0, 1), (1,), (1, 2, 0), (1,)]
         return Plan([[Group(ranks, range(turn, len(sizes), 4))] for turn, ranks in enumerate(turns)])
 
-    steps.solve = solve
+    units.solve = solve
 
 
 @pytest.mark.parametrize(

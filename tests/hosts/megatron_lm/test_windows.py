@@ -30,8 +30,7 @@ def sink_gradients():
 
 
 def every_kind_of_group():
-    from megatron_dhp.batch import steps
-    from megatron_dhp.planner import Group, Plan
+    from megatron_dhp.planner import Group, Plan, units
 
     def solve(problem, sizes, *unused):
         turns = [
@@ -42,7 +41,7 @@ def every_kind_of_group():
         ]
         return Plan([[Group(samples=range(turn, len(sizes), 4), **shape)] for turn, shape in enumerate(turns)])
 
-    steps.solve = solve
+    units.solve = solve
     return sink_gradients()
 
 
