@@ -19,7 +19,7 @@ COMMANDS = {
     "chat": "run an exported model on a few rows, and show its answers beside the references",
     "plan": "plan the steps of a problem file",
     "simulate": "predict the gain on your data and cluster before you launch",
-    "report": "draw the steps of a finished run",
+    "report": "draw the losses and the steps of a run",
     "verify": "prove attention and links on your own devices, under torchrun",
     "calibrate": "measure your model's time, memory and links, and save a cost profile",
     "bench": "train the same batches under each solver, and compare their speed",

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,15 +13,16 @@ from megatron_dhp.pictures import NEEDS_MATPLOTLIB, can_draw
 from megatron_dhp.planner import Plan, Problem, SizeTable, step_seconds
 from megatron_dhp.planner.timing import idle_share, recomputed_share
 from megatron_dhp.tools.jobs import Job
+from megatron_dhp.tools.loss_chart import describe_losses, draw_losses
 from megatron_dhp.tools.peers import largest_samples, run_static
-from megatron_dhp.tools.report import LoggedRun, find_log, read_run
+from megatron_dhp.tools.report import LoggedRun, find_log, read_run, read_validation
 from megatron_dhp.tools.step_picture import STEP_PICTURE, Panel, draw_step
 
 
 def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="megatron-dhp report",
-        description="Sum up a run's log, and draw one of its steps beside the best static layout.",
+        description="Sum up a run's log, and draw its losses, and one of its steps beside the best static layout.",
     )
     parser.add_argument("run", metavar="RUN", help="the file that --dhp-step-log wrote, or a folder with steps.jsonl")
     parser.add_argument("--step", type=int, metavar="N", help="the step to draw (default: the last)")
@@ -33,6 +35,7 @@ def main(argv: Sequence[str]) -> int:
         STEP_PICTURE.check(picture, [log])
 
     run = read_run(log, arguments.step)
+    validation = {} if is_stream(log) else read_validation(log)
     problem, sizes, number = run.problem, run.sizes[run.shown], run.steps[run.shown]
     lengths = SizeTable.joined(run.sizes)
     # A resumed run may have had other ranks or another budget, so only what fits now constrains the static layout.
@@ -41,7 +44,7 @@ def main(argv: Sequence[str]) -> int:
         raise DHPError(f"{run.path}: no static layout holds step {number}; choose another with --step")
     seconds = step_seconds(problem, sizes, run.plan)
     print(f"{run.path}: steps {run.steps[0]} to {run.steps[-1]}, {problem.ranks} ranks, solver {run.solver}")
-    print(*_summary(run, lengths), sep="\n")
+    print(*describe_losses(run.losses, validation), *_summary(run, lengths), sep="\n")
     print(
         f"step {number}, predicted: {seconds:.3g} s and {idle_share(problem, sizes, run.plan):.1%} idle; the best "
         f"static layout ({static.layout()}) {static.step_seconds:.3g} s and "
@@ -57,7 +60,8 @@ def main(argv: Sequence[str]) -> int:
     ]
     title = f"Step {number} of {run.path}, measured at {run.times['schedule_seconds'][run.shown]:.3g} s"
     history = list(zip(run.steps, run.times["schedule_seconds"], run.times["predicted_seconds"], strict=True))
-    draw_step(picture, title, sizes, panels, lengths, history)
+    losses = partial(draw_losses, run.losses, validation) if run.losses or validation else None
+    draw_step(picture, title, sizes, panels, lengths, history, last_chart=losses)
     print(f"picture: {picture}")
     return 0
 

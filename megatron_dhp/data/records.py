@@ -53,10 +53,9 @@ class Records:
         """Every record, with `passed` counted through all files. A gzipped one is unpacked in `scratch` meanwhile."""
         passed = 0
         for shard, name in enumerate(self.names):
-            size = os.path.getsize(name)
             for record in _scan_file(name, scratch):
-                yield record._replace(shard=shard, passed=passed + min(size, record.passed))
-            passed += size
+                yield record._replace(shard=shard, passed=passed + record.passed) if shard else record
+            passed += os.path.getsize(name)
 
     def read(self, shard: int, entry: int, offset: int, length: int, kept: bytes | None) -> bytes:
         """The `text` of a record, from the fields that the index has of it."""

@@ -1,6 +1,7 @@
 """Greedy answers from transformers' own model, to the very tokens and pixels that training gives it."""
 
 import importlib.util
+import inspect
 import os
 from dataclasses import replace
 from typing import NamedTuple
@@ -102,11 +103,12 @@ class Answerer:
         inputs |= processor.model_inputs(prompt.frames, values)
         ends = question.ends | set(np.ravel(model.generation_config.eos_token_id).tolist())
         tokens: list[int] = []
+        cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         cache = None
         while len(tokens) < most_tokens:
             inputs = {name: value.to(self._device) for name, value in inputs.items()}
-            output = model(**inputs, past_key_values=cache, use_cache=True, logits_to_keep=1)
-            token, cache = int(output.logits[0, -1].argmax()), output.past_key_values
+            output = model(**inputs, **{cache_name: cache}, use_cache=True, logits_to_keep=1)
+            token, cache = int(output.logits[0, -1].argmax()), getattr(output, cache_name)
             if token in ends:
                 break
             position = torch.full_like(positions[..., :1], question.position + len(tokens))

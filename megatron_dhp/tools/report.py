@@ -8,11 +8,12 @@ import numpy as np
 
 from megatron_dhp.config.values import Amount, Text, Whole, brief, convert
 from megatron_dhp.errors import DHPError
-from megatron_dhp.files import read_lines
+from megatron_dhp.files import load_json, read_lines
 from megatron_dhp.planner import Plan, Problem, SizeTable, check_plan
 
 FORMAT_VERSION = 2
 _TIMES = ("seconds", "schedule_seconds", "predicted_seconds", "plan_wait_seconds", "data_wait_seconds")
+_LARGEST_LOSS = 1e30
 _KEYS = ("step", "micro_batches", "sizes", "problem", "solver", *_TIMES)
 
 
@@ -29,6 +30,7 @@ class LoggedRun:
     plan: Plan
     problem: Problem
     solver: str
+    losses: dict[int, float]  # by step, where the log has one
 
 
 def find_log(source: str) -> Path:
@@ -40,6 +42,7 @@ def find_log(source: str) -> Path:
 def read_run(path: Path, step: int | None = None) -> LoggedRun:
     """Reads a log once, line by line, so it may be a pipe. Keeps the plan of `step`, or of the last."""
     steps: list[int] = []
+    losses: dict[int, float] = {}
     times, sizes, cut_short, kept = [], [], False, None
     for number, line in enumerate(read_lines(path), 1):
         if not line.strip():
@@ -59,6 +62,8 @@ def read_run(path: Path, step: int | None = None) -> LoggedRun:
             sizes.append(SizeTable.checked(entry["sizes"]))
         except DHPError as error:
             raise DHPError(f"{path}:{number}: {error}") from None
+        if _is_loss(entry.get("loss")):
+            losses[steps[-1]] = entry["loss"]
         if step in (None, steps[-1]):
             kept = (number, entry, len(steps) - 1)
     if not steps:
@@ -73,7 +78,22 @@ def read_run(path: Path, step: int | None = None) -> LoggedRun:
     except DHPError as error:
         raise DHPError(f"{path}:{number}: {error}") from None
     columns = dict(zip(_TIMES, np.array(times).T, strict=True))
-    return LoggedRun(path, steps, columns, sizes, cut_short, shown, plan, problem, solver)
+    return LoggedRun(path, steps, columns, sizes, cut_short, shown, plan, problem, solver, losses)
+
+
+def read_validation(log: Path) -> dict[int, float]:
+    """The validation losses by step, which pretrain_vlm.py notes beside its checkpoints and its log."""
+    if not (path := log.parent / "dhp_checkpoints.json").is_file():
+        return {}
+    ledger = load_json(path)
+    losses = ledger.get("losses", {}) if isinstance(ledger, dict) else None
+    if not isinstance(losses, dict) or not all(step.isdecimal() and _is_loss(loss) for step, loss in losses.items()):
+        raise DHPError(f"{path} does not give a loss for each step; put back the file that the run wrote, or remove it")
+    return dict(sorted((int(step), loss) for step, loss in losses.items()))
+
+
+def _is_loss(value: object) -> bool:
+    return isinstance(value, (int, float)) and abs(value) < _LARGEST_LOSS
 
 
 def _check_keys(entry: object) -> None:

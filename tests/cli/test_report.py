@@ -35,6 +35,20 @@ def test_report_sums_up_a_log_that_is_still_being_written(tmp_path, capsys):
     assert (folder / "report.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.parametrize("steps", [3, 120])
+def test_report_tells_and_draws_the_losses(steps, tmp_path, capsys):
+    entry = json.loads(log_line(1))
+    losses = [None if step == 2 else 6 / step for step in range(1, steps + 1)]  # fp16 skipped the second
+    lines = (json.dumps(entry | {"step": step, "loss": loss}) + "\n" for step, loss in enumerate(losses, 1))
+    (tmp_path / "steps.jsonl").write_text("".join(lines))
+    (tmp_path / "dhp_checkpoints.json").write_text('{"version": 1, "losses": {"3": 2.5, "2": 2.25}}')
+    assert main(["report", str(tmp_path), "-o", str(tmp_path / "run.svg")]) == 0
+    out, picture = capsys.readouterr().out, (tmp_path / "run.svg").read_text()
+    assert f"training loss: 6 at step 1, {6 / steps:g} at step {steps}" in out
+    assert "validation loss: 2.5 at step 3; lowest 2.25 at step 2" in out
+    assert "validation" in picture and ("training, mean of 3" in picture) == (steps == 120)
+
+
 def test_report_tells_and_draws_recompute_and_the_one_exchange(tmp_path, capsys):
     problem = problem_of(4, 1000, layers=8)
     fields = {"recomputed_memory_share": 0.25, "recompute_seconds_per_token": 1e-5, "exchange_tokens_per_key": 0.01}

@@ -4,6 +4,7 @@ import base64
 import gzip
 import json
 import pickle
+from contextlib import closing
 from datetime import datetime
 
 import numpy as np
@@ -15,6 +16,7 @@ from megatron_dhp.cli import main
 from megatron_dhp.data import tables
 from megatron_dhp.data.corpus import open_corpus
 from megatron_dhp.data.settings import DataSettings
+from megatron_dhp.data.workers import ForkPool
 from megatron_dhp.errors import DHPError
 from tests.data.helpers import (
     chat,
@@ -114,6 +116,18 @@ def test_a_dataset_that_was_saved_to_disk(plain, tmp_path, qwen):
     for folder in (tmp_path, tmp_path / "train"):
         assert_same(open_manifest(folder, qwen), expected)
     assert said(open_manifest(f"{tmp_path}:test", qwen), 0) == said(expected, 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_pairs_in_a_table_through_forked_workers(plain, tmp_path, qwen):
+    expected, rows = plain
+    pairs = [{**row, "rejected_response": "No.", "rejected_images": None} for row in rows * 3]
+    pq.write_table(pa.Table.from_pylist(pairs), tmp_path / "pairs.parquet", row_group_size=4)
+    corpus = open_manifest(tmp_path / "pairs.parquet", qwen, objective="dpo", index_workers=2)
+    with closing(ForkPool(lambda index: (said(corpus, index), pictures_of(corpus, index)), 1)) as pool:
+        for index, answer in ((18, "Secret 2."), (19, "No.")):
+            text, pictures = pool.submit(index).result(timeout=60)
+            assert text == answer + "<|im_end|>" and np.array_equal(pictures, pictures_of(expected, 2))
 
 
 def test_a_tables_types_do_not_reach_the_text(tmp_path, qwen):

@@ -27,7 +27,7 @@ from megatron_dhp.data.index.store import (
     write_index,
 )
 from megatron_dhp.data.keys import frame_keys, opening_key
-from megatron_dhp.data.manifest import Record, record_digest, record_name
+from megatron_dhp.data.manifest import TABLE_ROW, Record, record_digest, record_name
 from megatron_dhp.data.media.files import MediaInfo, file_stamp
 from megatron_dhp.data.processors import Processor, VisionProcessor
 from megatron_dhp.data.processors.base import Draft
@@ -87,13 +87,14 @@ class Sizer:
 
     def __call__(self, records: list[Record]) -> list[list[_Row]]:
         """Takes all records through one stage before the next, which is much faster than one record through all."""
-        found = [[_Row(record_digest(record.text)) for _ in range(self.reading.sides)] for record in records]
+        sides, digests = range(self.reading.sides), [record_digest(record.text) for record in records]
+        found = [[_Row(digest) for _ in sides] for digest in digests]
         read, drafted = [], []
         for rows, record in zip(found, records, strict=True):
             try:
                 parsed = parse(record.text, record.entry)
                 rows[0].columns = self.reading.names_in(parsed)
-                read.append((rows, self.reading.samples(parsed)))
+                read.append((rows, self.reading.samples(parsed, record.entry == TABLE_ROW)))
             except DHPError as error:
                 _fail(rows, error)
         for rows, conversations in read:
@@ -207,7 +208,7 @@ def build_index(
         progress = stack.enter_context(progress_bar(title, files.size(), bar))
         for chunk, found in chunks:
             placed = [_keep(record, sections["kept"]) for record in chunk]
-            records = [record for record in placed for _ in range(sizer.reading.sides)]
+            records = [record for record, own in zip(placed, found, strict=True) for _ in own]
             rows = [row for own in found for row in own]
             fresh = {path: stamp for row in rows for path, stamp in row.files.items() if path not in seen}
             seen.update(fresh)
@@ -236,7 +237,7 @@ def build_index(
                 for size in row.shrunk:
                     shrunk.setdefault(size, [0, number])[0] += 1
             done += len(rows)
-            progress.update(max(0, records[-1].passed - progress.n))
+            progress.update(max(0, min(records[-1].passed, progress.total) - progress.n))
         progress.update(max(0, progress.total - progress.n))
         summary: Summary = {
             **origin,

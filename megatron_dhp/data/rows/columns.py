@@ -24,9 +24,9 @@ def parse_columns(text: str | None) -> Columns:
     if text is None:
         return ()
     if text.lstrip().startswith("{"):
-        written = [(theirs, str(ours or "")) for theirs, ours in unquoted(text, "--columns").items()]
+        written = [[theirs, str(ours or "")] for theirs, ours in unquoted(text, "--columns").items()]
     else:
-        written = [tuple(re.split("[=:]", entry, maxsplit=1)) for entry in re.split("[,;]", text) if entry.strip()]
+        written = [re.split("[=:]", entry, maxsplit=1) for entry in re.split("[,;]", text) if entry.strip()]
     columns: dict[str, str] = {}
     for entry in written:
         if len(entry) != 2 or not entry[0].strip():

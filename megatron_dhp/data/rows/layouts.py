@@ -52,11 +52,8 @@ _MARK = re.compile(r"(?:<(image|video)>|<img>([^<>\r\n]+)</img>)(?:\r?\n)?")
 _FOREIGN_MARK = re.compile(r"<\|?(?:image|img|video)[^<>\n]{0,16}>", re.IGNORECASE)
 
 
-def read_conversation(record: Json, most_tiles: int | None = None) -> Conversation:
+def read_conversation(row: Fields, most_tiles: int | None = None) -> Conversation:
     """The conversation or the plain text of a row. `most_tiles` is the limit that a meta file sets for its images."""
-    if not isinstance(record, dict):
-        raise DHPError(f"a sample must be a JSON object, not {brief(record)}")
-    row = fields_of(record)
     messages = written_turns(row)
     if not row.keys().isdisjoint(_CHECKED_KEYS):
         refuse_other_objectives(row, is_document=messages is None)
@@ -122,6 +119,8 @@ def written_turns(row: Fields) -> list[dict[str, Json]] | None:
 def listed_turns(written: Json) -> Json:
     """Also from a string of JSON, from a list for each key, and from a question and its answer in one object."""
     turns = unquoted(written, "the list of turns")
+    if isinstance(turns, list) and turns and isinstance(turns[0], dict) and "assistant" not in turns[0]:
+        return turns
     is_columns = isinstance(turns, dict) and all(isinstance(column, list) for column in turns.values())
     if is_columns and len(set(map(len, turns.values()))) == 1:
         turns = [dict(zip(turns, values, strict=True)) for values in zip(*turns.values(), strict=True)]

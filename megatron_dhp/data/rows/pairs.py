@@ -126,6 +126,8 @@ def _after_prompt(row: Fields, chosen: _Turns, rejected: _Turns) -> list[_Side]:
         return [_Side(side[:start], side[start:]) for side in (chosen, rejected)]
     if is_blank(turns := one_of(row, TURNS_KEYS, "the sample")):
         prompt = asked(row)
+    elif row.get("history"):
+        raise DHPError('the sample has both a list of turns and a "history": write it as turns, or remove it')
     else:
         prompt = _as_turns(listed_turns(turns), "conversations")
     if not prompt:
@@ -141,8 +143,8 @@ def _after_prompt(row: Fields, chosen: _Turns, rejected: _Turns) -> list[_Side]:
 def _as_turns(value: Json, key: str) -> _Turns:
     if isinstance(value, str):
         return [{"role": "assistant", "content": value}]
-    turns = value if isinstance(value, list) else [value]
-    if not turns or not all(isinstance(turn, dict) for turn in turns):
+    items = value if isinstance(value, list) else [value]
+    if not (turns := [item for item in items if isinstance(item, dict)]) or len(turns) < len(items):
         raise DHPError(f'"{key}" is {brief(value)}: give an answer as text, as a turn or as a list of turns')
     return turns
 
