@@ -76,7 +76,8 @@ def _savings(number: int, problem: Problem, sizes: SizeTable, plan: Plan) -> str
         else "none recomputes by plan"
     )
     exchanges = sum(group.one_exchange for group in groups)
-    return f"step {number}, of {len(groups)} group(s): {recompute}; {exchanges} run their ring as one exchange"
+    shared = f"; shared prefixes save {plan.saved_tokens:,} tokens" if plan.saved_tokens else ""
+    return f"step {number}, of {len(groups)} group(s): {recompute}; {exchanges} run their ring as one exchange{shared}"
 
 
 def _summary(run: LoggedRun, lengths: SizeTable) -> Iterator[str]:
