@@ -15,7 +15,7 @@ from megatron_dhp.data.selection import Limit
 from megatron_dhp.data.settings import DataSettings
 from megatron_dhp.errors import DHPError
 from megatron_dhp.finetune.arguments import parallelism_of
-from megatron_dhp.finetune.streams import InEpochs, Passes, WatchedSteps, shuffled_rows, sizes_of_pairs
+from megatron_dhp.finetune.streams import InEpochs, Passes, WatchedSteps, shuffled_rows
 from megatron_dhp.hosts.handlers import SPLITS
 from megatron_dhp.planner import ModelShape, SizeTable
 from megatron_dhp.planner.builder import BudgetOrigin, TokenBudget, build_problem
@@ -147,7 +147,7 @@ def _limit(args: argparse.Namespace, longest: int, shape: ModelShape) -> tuple[L
     def fits(sizes: np.ndarray) -> np.ndarray:
         table = SizeTable(sizes)
         if args.objective == "dpo":
-            loads = problem.least_loads_alone(sizes_of_pairs(sizes), degree).repeat(2)
+            loads = problem.least_loads_alone(table.in_pairs(), degree).repeat(2)
         else:
             loads = problem.least_loads_alone(table, degree)
         return (loads <= budget) & (table.tokens <= longest)

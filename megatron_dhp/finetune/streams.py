@@ -7,21 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from megatron_dhp.batch.steps import NamedSize, Step, StepPlanner
+from megatron_dhp.batch.steps import Step, StepPlanner
 from megatron_dhp.data.corpus import Corpus
 from megatron_dhp.data.corpus_steps import CorpusSteps
 from megatron_dhp.data.order import stream_order
-from megatron_dhp.planner import Problem, SizeTable
 
 
 def shuffled_rows(rows: int, start: int, count: int, seed: int) -> np.ndarray:
     """These places of a stream in which every `rows` places hold each row once."""
     return stream_order([rows], [1.0], start, count, seed)
-
-
-def sizes_of_pairs(sizes: np.ndarray) -> SizeTable:
-    """The two sides lie in one group. Not every pair shares its prompt, so there must be room for it twice."""
-    return SizeTable(sizes.reshape(-1, 2, sizes.shape[1]).sum(axis=1))
 
 
 class _InBatches(Corpus):
@@ -75,13 +69,6 @@ class WatchedSteps(CorpusSteps):
         super().__init__(corpus, **options)
         self.corpus = corpus
         self.watcher: Callable[[np.ndarray], None] | None = None
-
-    def largest(self, problem: Problem, degree: int) -> NamedSize:
-        if not self.corpus.pairs:
-            return super().largest(problem, degree)
-        sizes = sizes_of_pairs(self.corpus.size_table(np.arange(len(self.corpus))).array)
-        pair = int(np.argmax(problem.least_loads_alone(sizes, degree)))
-        return NamedSize(sizes[pair], f"the pair {self.corpus.name(2 * pair)}")
 
     def step(self, start: int, count: int) -> Step:
         if self.watcher is not None:

@@ -112,8 +112,9 @@ def write_step_log(
     run: TrainingRun, number: int, losses: Mapping[str, SupportsFloat], grad_norm: SupportsFloat | None
 ) -> None:
     if run.engine is not None and run.last_step is not None:
-        loss = losses.get("lm loss", next(iter(losses.values()), None))
-        run.engine.log.write(number, run.last_step, loss=loss, grad_norm=grad_norm)
+        others = dict(losses)
+        loss = others.pop("lm loss" if "lm loss" in others else next(iter(others), ""), None)
+        run.engine.log.write(number, run.last_step, loss=loss, grad_norm=grad_norm, metrics=others)
 
 
 def report_step(

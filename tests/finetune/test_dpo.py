@@ -13,6 +13,7 @@ from torch.nn.functional import logsigmoid
 from megatron_dhp.data.corpus import open_corpus
 from megatron_dhp.data.processors import load_processor
 from megatron_dhp.data.settings import DataSettings
+from tests.families.variants import write_variant
 from tests.finetune import spies
 from tests.finetune.jobs import (
     ADAM_EPSILON,
@@ -106,11 +107,18 @@ def test_three_ranks_equal_it_and_more_steps_on_others_keep_the_reference(checkp
     first = train(3, flags(steps=3))
     assert_same_training(first.steps, expected[0][:3])
     assert any(len(group["ranks"]) > 1 for group in first.groups())
+    assert any(group.get("prefixes") for group in first.groups())
     assert "reference 3/3" in first.output, "it scored pairs that it does not use"
 
     more = train(4, flags(*TP2, *PP2, "--sequence-parallel", "--override-opt-param-scheduler", steps=4))
     assert_same_training(more.steps, expected[0])
     assert "reference 1/1" in more.output
+
+
+def test_experts_train_without_their_balance_loss(pairs, tmp_path):
+    model = write_variant(tmp_path / "model", "qwen3_vl_moe", {"router_aux_loss_coef": 0.5})
+    run = train(2, flags_for(model, pairs, tmp_path / "log", *DPO, "--expert-model-parallel-size", 2, steps=2))
+    assert_same_training(run.steps, plain_dpo(model, pairs, 2)[0])
 
 
 def test_a_resume_never_takes_another_model_for_the_reference(checkpoint, pairs, manifest, tmp_path):
