@@ -56,6 +56,7 @@ def test_a_sound_cluster_passes(tmp_path):
     assert cases(report, "link", "measured") == ["within a node", "between nodes", "a ring of all ranks"]
     assert len(cases(report, "speed", "measured")) == 5 and cases(report, "control", "ok")
     assert len(cases(report, "window", "ok")) == len(cases(report, "soft cap", "ok")) == 6
+    assert len(cases(report, "prefix", "ok")) == 6
     sizes = [f"group of {size}" for size in (1, 2, 3, 4)]
     assert cases(report, "delta net", "ok") == ["kernel", "communication turned off", *sizes]
     assert report["settings"]["NCCL_DEBUG"] == "WARN" and "private" not in json.dumps(report)
