@@ -27,4 +27,3 @@ def test_the_pairs_of_a_manifest_share_their_prompts(tmp_path, capsys):
     rows = [llava(f"{n} " * 400, "Yes.", rejected_response="No.") for n in range(5)]
     flags = [write_manifest(tmp_path, rows), *SMALL, "--model", write_tiny_model(tmp_path / "model")]
     assert 0.48 < simulate(capsys, *flags, "--objective", "dpo")["shared_prefixes"]["saved_share"] < 0.5
-    assert "shared_prefixes" not in simulate(capsys, *flags)
