@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -40,6 +40,7 @@ _HOOKS = (
     Hook("megatron.core.ssm.gated_delta_net:GatedDeltaNet.__init__", build_as_dhp_delta_net, _REASON),
 )
 _SEED = 1234
+Value = TypeVar("Value")
 
 
 class Job:
@@ -97,6 +98,8 @@ class Job:
         forward: Forward | None = None,
         shape: ModelShape | None = None,
         position_axes: int | None = None,
+        tower_is_tensor_parallel: bool = False,
+        max_scored_tokens_per_rank: int | None = None,
     ) -> PlannedModel:
         """Prepares a model, which was built after this job, for planned passes. docs/api.md explains the options."""
         job, chunks = self._communicators, list(model) if isinstance(model, list | tuple) else [model]
@@ -106,7 +109,8 @@ class Job:
         forward = forward or (_forward_loaded if is_loaded else _forward_gpt)
         described = describe_model(chunks, partial(_trial_step, forward, value_head), optimizer)
         shape = shape or described.shape
-        described = replace(described, shape=replace(shape, vocab=1) if value_head else shape)
+        shape = replace(shape, vocab=1) if value_head else shape
+        described = replace(described, shape=shape, tower_is_tensor_parallel=tower_is_tensor_parallel)
         data = TrainingData({}, first.max_sequence_length)
         engine = start_engine(replace(config or DHPConfig(), enabled=True), job, described, data)
         outputs = Outputs(
@@ -116,8 +120,13 @@ class Job:
             value_head=value_head,
         )
         axes = position_axes or (3 if is_loaded and shape.vision else 1)
-        self._models.append(PlannedModel(f"model {len(self._models) + 1}", engine, described, outputs, axes))
+        name = f"model {len(self._models) + 1}"
+        self._models.append(PlannedModel(name, engine, described, outputs, axes, max_scored_tokens_per_rank))
         return self._models[-1]
+
+    def together(self, attempt: Callable[[], Value]) -> Value:
+        """This rank's result; or, if any rank's attempt failed, the same error on all."""
+        return self._communicators.together(attempt)
 
     def close(self) -> None:
         """Takes DHP out of Megatron, and ends the groups that this job started."""

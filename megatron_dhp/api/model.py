@@ -37,10 +37,14 @@ _Numbers = tuple[float, dict[str, float]]  # an entry's loss and metrics
 class PlannedModel:
     """`Job.plan` makes one. Every rank of the job makes the same calls on it, each with its own samples."""
 
-    def __init__(self, name: str, engine: Engine, model: HostModel, outputs: Outputs, position_axes: int) -> None:
+    def __init__(
+        self, name: str, engine: Engine, model: HostModel, outputs: Outputs, position_axes: int, scored: int | None
+    ) -> None:
         self.last_pass: dict[str, float] = {}  # its plan and times, by the names of the training log
         self._name, self._engine, self._model, self._outputs, self._axes = name, engine, model, outputs, position_axes
         self._job, self._scoring, self._schedule = engine.communicators, scoring_planner(engine), model.schedule()
+        if scored is not None:
+            self._scoring = replace(self._scoring, problem=replace(self._scoring.problem, max_tokens_per_rank=scored))
         self._place = Place(engine.planner.position, language_model_of(model.chunks[-1]).post_process)
         self._steps = 0
 
