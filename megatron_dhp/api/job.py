@@ -15,12 +15,14 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 from typing_extensions import Self
 
+from megatron_dhp.api.checks import require_same_options
 from megatron_dhp.api.model import PlannedModel
 from megatron_dhp.api.passes import Forward, Outputs
 from megatron_dhp.api.pretrained import load_chunks
 from megatron_dhp.config.dhp import DHPConfig
 from megatron_dhp.engine.communicators import Communicators
-from megatron_dhp.engine.model import ModelChunk, describe_model, language_model_of
+from megatron_dhp.engine.memory import optimizer_bytes_to_come
+from megatron_dhp.engine.model import HostModel, ModelChunk, describe_model, language_model_of
 from megatron_dhp.engine.startup import TrainingData, start_engine
 from megatron_dhp.errors import DHPError
 from megatron_dhp.files import FilePath
@@ -65,6 +67,7 @@ class Job:
         self._communicators = Communicators(pool, cpu=kind == "cpu", timeout=timeout)
         self._communicators.read_ahead()
         self._patches, self._models = Patches("Megatron"), list[PlannedModel]()
+        self._described: list[HostModel] = []
         self._patches.apply(_HOOKS)
         self.rank, self.ranks, self.device = dist.get_rank(), dist.get_world_size(), self._communicators.device
 
@@ -103,6 +106,9 @@ class Job:
     ) -> PlannedModel:
         """Prepares a model, which was built after this job, for planned passes. docs/api.md explains the options."""
         job, chunks = self._communicators, list(model) if isinstance(model, list | tuple) else [model]
+        shared = dict(vars(config or DHPConfig()))
+        shared |= {file: bool(shared[file]) for file in ("step_log", "profile")}  # nodes may keep them elsewhere
+        require_same_options(job, **shared, value_head=value_head, words=words, position_axes=position_axes)
         first = job.together(lambda: language_model_of(chunks[0]))
         _require_ordered_messages(first.config)
         is_loaded = isinstance(first, VisionLanguageModel)
@@ -111,6 +117,9 @@ class Job:
         shape = shape or described.shape
         shape = replace(shape, vocab=1) if value_head else shape
         described = replace(described, shape=shape, tower_is_tensor_parallel=tower_is_tensor_parallel)
+        others = [each for each in self._described if each.chunks[0] is not chunks[0]]
+        promised = sum(optimizer_bytes_to_come(each, job.pool.size) for each in others)
+        described, self._described = replace(described, promised_bytes=promised), [*others, described]
         data = TrainingData({}, first.max_sequence_length)
         engine = start_engine(replace(config or DHPConfig(), enabled=True), job, described, data)
         outputs = Outputs(
@@ -144,6 +153,7 @@ class Job:
     def _release(self) -> None:
         while self._models:
             self._models.pop().close()
+        self._described.clear()
         self._patches.undo()
         self._communicators.close()
 

@@ -16,6 +16,7 @@ from megatron.core import num_microbatches_calculator
 from megatron.core.distributed import finalize_model_grads
 from torch import Tensor
 
+from megatron_dhp.api.checks import require_fit, require_matching_optimizer
 from megatron_dhp.api.passes import EntryLoss, ModelPass, Outputs, entry_loss
 from megatron_dhp.api.pooling import Place, PooledEntry, PooledSamples, pack_columns, pool_samples
 from megatron_dhp.api.samples import Entry, EntryValues, Loss, Sample, TokenValues, Trained, loaded_sample
@@ -46,8 +47,9 @@ class PlannedModel:
         if scored is not None:
             self._scoring = replace(self._scoring, problem=replace(self._scoring.problem, max_tokens_per_rank=scored))
         self._place = Place(engine.planner.position, language_model_of(model.chunks[-1]).post_process)
-        self._steps = 0
+        self._first, self._steps = language_model_of(model.chunks[0]), 0
 
+    @torch.inference_mode(False)  # whose tensors have no version, and could be cached for training
     def score(self, entries: Sequence[Entry], *, entropy: bool = False) -> list[EntryValues]:
         """The values of each entry's supervised tokens, without gradients or dropout."""
         pooled = self._pool(entries, f"score(entropy={entropy})", entropy)
@@ -63,6 +65,7 @@ class PlannedModel:
         divide_by: Literal["tokens", "entries"] | float = "tokens",
     ) -> Trained:
         """Sets the gradients to those of the sum of `loss` over the entries of all ranks, divided by `divide_by`."""
+        clear_gradients(self._model.chunks)  # or a refused call would leave those of the one before
         pooled = self._pool(entries, f"train(entropy={entropy}, divide_by={divide_by!r})", entropy)
         tokens = max(1, sum(header.size.supervised_tokens for header in pooled.headers))
         divisor = self._divisor(divide_by, tokens, len(pooled.entries))
@@ -110,7 +113,10 @@ class PlannedModel:
     def _load(self, sample: Sample, name: str) -> LoadedSample:
         if sample.frames and self._model.shape.vision is None:
             raise DHPError(f"{name} has frames, but {self._name} has no vision tower: drop them, or give its shape.")
-        return loaded_sample(sample, name, words=self._outputs.words, position_axes=self._axes)
+        loaded = loaded_sample(sample, name, words=self._outputs.words, position_axes=self._axes)
+        if isinstance(self._first, VisionLanguageModel):
+            require_fit(sample, name, self._first.description)
+        return loaded
 
     def _divisor(self, divide_by: object, tokens: int, entries: int) -> float:
         """Its faults are the same on all ranks."""
@@ -118,6 +124,7 @@ class PlannedModel:
             raise DHPError("train() got no sample on any rank: give at least one rank one.")
         if not all(hasattr(chunk, "finish_grad_sync") for chunk in self._model.chunks):
             raise DHPError(f"{self._name} cannot train: wrap it in Megatron's DistributedDataParallel.")
+        require_matching_optimizer(self._model, self._name)
         divisor = {"tokens": tokens, "entries": entries}.get(divide_by) if isinstance(divide_by, str) else divide_by
         if not isinstance(divisor, Real) or not 0 < float(divisor) < math.inf:
             raise DHPError(f"divide_by is {divide_by!r}: give 'tokens', 'entries' or a number above 0.")
@@ -161,8 +168,6 @@ class PlannedModel:
 
     def _run(self, run: ModelPass, step: Step) -> StepRecord:
         trains = run.loss is not None
-        if trains:
-            clear_gradients(self._model.chunks)
         with self._scheduling(trains=trains):
             _, record = self._engine.run_planned(
                 self._schedule,
@@ -173,6 +178,8 @@ class PlannedModel:
                 micro_batch_size=1,
                 forward_only=not trains,
             )
+        if not trains:
+            _gather_parameters_again(self._model)
         self._job.raise_first_failure(run.failure)
         self.last_pass = record.metrics()
         return record
@@ -206,6 +213,16 @@ class PlannedModel:
     def _named(pooled: PooledSamples, outputs: Outputs, values: Mapping[int, Tensor]) -> list[EntryValues]:
         columns = {number: pickle.loads(packed) for number, packed in pooled.columns.items()}
         return [outputs.of_entry(entry, values, columns) for entry in pooled.own_entries]
+
+
+def _gather_parameters_again(model: HostModel) -> None:
+    """Only backward makes Megatron do that, so a step after `score` would reach a rank's own shard alone."""
+    if model.ddp_config is not None and model.ddp_config.overlap_param_gather:
+        for chunk in model.chunks:
+            for group in (*chunk.bucket_groups, *chunk.expert_parallel_bucket_groups):
+                if group.param_gather_handle is not None:
+                    group.finish_param_sync(skip_next_bucket_dispatch=True)
+                group.param_gather_dispatched = False
 
 
 def _along_slopes(sample: TokenValues) -> Tensor:

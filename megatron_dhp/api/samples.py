@@ -33,7 +33,10 @@ class Sample:
     def of(cls, prompt: "ArrayLike | Tensor | Sample", answer: ArrayLike | Tensor, **columns: object) -> "Sample":
         """A prompt and its answer's tokens. A sample stands for all that precedes its first supervised token."""
         start = prompt if isinstance(prompt, Sample) else cls(prompt, ())
-        tokens, answer = _on_host(start.tokens), _on_host(answer).ravel()
+        tokens, answer = _on_host(start.tokens), _on_host(answer)
+        if tokens.squeeze().ndim > 1 or answer.squeeze().ndim > 1:  # a batch, which is refused when it is handed in
+            return replace(start, tokens=tokens if tokens.squeeze().ndim > 1 else answer)
+        answer = answer.ravel()
         length = int(np.append(np.flatnonzero(_on_host(start.supervised)), tokens.size)[0])
         positions = start.positions
         if positions is not None:
@@ -131,9 +134,10 @@ def loaded_sample(sample: Sample, name: str, *, words: int, position_axes: int) 
 
 def columns_on(columns: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
     """Arrays become tensors on `device`: copies, which hold on to no larger storage and no graph."""
+    forwards = {name: value.copy() if isinstance(value, np.ndarray) else value for name, value in columns.items()}
     return {
         name: torch.as_tensor(value).detach().to(device, copy=True) if isinstance(value, Tensor | np.ndarray) else value
-        for name, value in columns.items()
+        for name, value in forwards.items()  # torch takes no reversed array
     }
 
 

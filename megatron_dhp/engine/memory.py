@@ -56,4 +56,4 @@ def optimizer_bytes_to_come(model: HostModel, pool_size: int) -> float:
         for name in ("exp_avg", "exp_avg_sq")
         if name in state and state[name].device == parameters[0].device
     )
-    return max(0, needed - held)
+    return max(0, needed - held) + model.promised_bytes

@@ -48,6 +48,7 @@ class HostModel:
     shape: ModelShape
     example_frame: Callable[[], ExampleFrame | None] = lambda: None
     tower_is_tensor_parallel: bool = False  # or else each TP rank encodes other frames
+    promised_bytes: float = 0.0  # what the optimizers of other models have yet to take
 
     @property
     def config(self) -> TransformerConfig:

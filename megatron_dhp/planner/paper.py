@@ -180,7 +180,7 @@ def _best_degrees(problem: Problem, rows: list[SampleSize], atoms: list[_Atom], 
     for atom in atoms:
         pack = [rows[sample] for sample in atom.samples]
         if pack != priced:  # equal packs lie side by side, and have equal degrees
-            priced, seconds = pack, _seconds_by_degree(problem, SizeTable(np.array(pack)), atom.degree + spent)
+            priced, seconds = pack, _seconds_by_degree(problem, SizeTable.of(pack), atom.degree + spent)
             # More ranks for no less time is never the answer.
             useful = np.flatnonzero(seconds < np.minimum.accumulate(np.concatenate([[np.inf], seconds[:-1]])))
         # As this atom gets more ranks its time falls and the others' rises, so the best share lies where they cross.
@@ -202,10 +202,12 @@ def _seconds_by_degree(problem: Problem, pack: SizeTable, degrees: np.ndarray) -
     cost = problem.cost
     chunks = np.where(degrees == 1, 1, 2 * degrees)
     lengths, block = pack.tokens[:, None], max(1, _BLOCK_VALUES // len(degrees))
-    padded = sum(round_up(lengths[first : first + block], chunks).sum(axis=0) for first in range(0, len(pack), block))
+    pieces, count = pack.pieces[:, None], int(pack.pieces.sum())
+    blocks = (slice(first, first + block) for first in range(0, len(pack), block))
+    padded = chunks * (count + sum(((lengths[each] - pieces[each]) // chunks).sum(axis=0) for each in blocks))
     held = round_up(padded // degrees, problem.pack_multiple)
     of_patches = int(patch_charges(pack, cost.tokens_per_patch).sum())
-    charge = of_patches + (degrees > 1) * degrees * len(pack) * cost.tokens_per_sample_in_group
+    charge = of_patches + (degrees > 1) * degrees * count * cost.tokens_per_sample_in_group
     a2a = np.where(degrees == 1, 1, problem.fixed_a2a or 1)
     kept = np.where(degrees == 1, problem.least_tokens_per_row(1), problem.least_tokens_per_row(2))
     least = load_of(np.ceil(held * kept).astype(np.int64), charge, degrees)
@@ -216,18 +218,18 @@ def _seconds_by_degree(problem: Problem, pack: SizeTable, degrees: np.ndarray) -
 
     total = pack.total()
     encoder = (total.vision_tokens * cost.seconds_per_vision_token + total.patches * cost.seconds_per_patch) / degrees
-    attention = sum(int(tokens) ** 2 for tokens in pack.tokens) * cost.seconds_per_token_squared / degrees
+    attention = sum(size.tokens**2 * size.density for size in pack) * cost.seconds_per_token_squared / degrees
     within_node = degrees <= problem.node_of.count(problem.node_of[0])
     speed = np.where(within_node, cost.bytes_per_second_within_node, cost.bytes_per_second_between_nodes)
     hops = degrees // a2a - 1
     ring = held * hops * cost.ring_bytes_per_token / speed
     exchange = held * (1 - 1 / a2a) * cost.a2a_bytes_per_token / speed
     links = ring - np.minimum(ring, attention * cost.ring_overlap) + exchange + hops * cost.seconds_per_hop
-    seconds = held * cost.seconds_per_token + encoder + attention + len(pack) * cost.seconds_per_sample + links
+    seconds = held * cost.seconds_per_token + encoder + attention + count * cost.seconds_per_sample + links
     beside = held * (hops * cost.ring_seconds_per_token + (a2a > 1) * cost.a2a_seconds_per_token)
     head = total.supervised_tokens * cost.seconds_per_supervised_token / degrees
     halos = (hops > 0) * np.minimum(pack.tokens, 2 * cost.window_tokens).sum() * cost.halo_bytes_per_token / a2a
-    in_group = held * cost.seconds_per_token_in_group + (len(pack) * cost.state_bytes_per_sample + halos) / speed
+    in_group = held * cost.seconds_per_token_in_group + (count * cost.state_bytes_per_sample + halos) / speed
     linear = cost.window_seconds(pack.tokens).sum() / degrees + (degrees > 1) * in_group
     return np.where(allowed, seconds + beside + head + again + linear, np.inf)
 

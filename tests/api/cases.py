@@ -148,6 +148,7 @@ def assert_mistakes_stop_every_rank(job, planned):
         "first token supervised": [Sample.of(np.zeros(0, int), [3])],
         "temperature 0": [replace(good, temperature=0)],
         "positions of the shape": [replace(good, positions=[0, 1])],
+        r"tokens of int64 \[2, 2\]": [Sample.of([[1, 2], [3, 4]], [[5], [6]])],
         "cannot be sent": [good.with_columns(f=lambda: 0)],
         "too long for the pool": [Sample.of([1] * 5000, [2])],
         f"failed on entry 0 of rank {job.ranks - 1}: it has no column 'w'": [Sample.of([1], [2])],
@@ -165,6 +166,8 @@ def assert_mistakes_stop_every_rank(job, planned):
     }.items():
         with pytest.raises(DHPError, match=message):
             call()
+    with pytest.raises(DHPError, match="max_tokens_per_rank=100 on rank 0 and 101 on rank 1"):
+        job.plan(planned._model.chunks, config=DHPConfig(max_tokens_per_rank=100 + job.rank))
     assert planned.score([]) == []
     assert len(planned.train([good] * is_last, total).values) == is_last, "the job goes on after a mistake"
 
@@ -235,6 +238,64 @@ def assert_stock_models_are_like_megatrons(job):
             assert (found.main_grad - other.grad).norm() <= 1e-4 * other.grad.norm() + 1e-6, (kind, name)
 
 
+def assert_loops_mistakes_are_refused(job, folders):
+    from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+
+    from megatron_dhp.api import Sample
+    from megatron_dhp.batch.sample import Frame
+    from megatron_dhp.data.processors import load_processor
+
+    config, good = DHPConfig(max_tokens_per_rank=256), Sample.of([1, 2, 3], [4, 5], w=np.arange(2.0)[::-1])
+
+    def total(values):
+        return (values.log_probs * values["w"]).sum()
+
+    chunks = job.load(folders["qwen3"], distributed_optimizer=True)
+    with pytest.raises(DHPError, match="use_distributed_optimizer=True"):
+        job.plan(chunks, get_megatron_optimizer(OptimizerConfig(lr=1e-3), chunks), config).train([good], total)
+    with pytest.raises(DHPError, match="is in fp16"):
+        job.plan(job.load(folders["qwen3"], dtype=torch.float16), config=config).train([good], total)
+
+    planned = job.plan(chunks := job.load(folders["qwen3_vl"]), config=config)
+    assert planned._model.promised_bytes > 0, "the earlier models' optimizers have yet to take their memory"
+    with torch.inference_mode():
+        (scored,) = planned.score([good])
+    torch.testing.assert_close(planned.train([good], total).values[0].log_probs, scored.log_probs, **CLOSE)
+    processor = load_processor(str(folders["qwen3_vl"]))
+    frame = Frame(2, 9, 36, (1, *[3 * processor.sampler.cell] * 2))
+    pixels = torch.zeros(*frame.shape, 3, dtype=torch.uint8)
+    seen = Sample([1] * 14, np.arange(14) >= 12, good.columns, 1, processor.positions(14, [frame]), [frame], [pixels])
+    planned.train([seen], total)
+    for message, changes in {
+        "need positions": {"positions": None},
+        "pixels of torch.float32": {"pixels": [pixels / 255]},
+        "resized pictures": {"pixels": [pixels[0]]},
+        "never makes": {"frames": [replace(frame, tokens=8)]},
+    }.items():
+        with pytest.raises(DHPError, match=message):
+            planned.train([replace(seen, **changes)] * (job.rank == job.ranks - 1), total)
+    assert not any(parameter.main_grad.any() for parameter in chunks[0].parameters())
+
+
+def assert_a_step_after_scoring_is_gathered(job):
+    from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+    from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+
+    model, shards = stock_model()[0], {"use_distributed_optimizer": True, "overlap_param_gather": True}
+    chunk = DistributedDataParallel(
+        model.config, DistributedDataParallelConfig(overlap_grad_reduce=True, **shards), model
+    )
+    optimizer = get_megatron_optimizer(OptimizerConfig(lr=0.1, **shards), [chunk])
+    planned, samples = job.plan(chunk, optimizer, DHPConfig(max_tokens_per_rank=160)), text_samples([7])
+    planned.train(samples, lambda values: values.log_probs.sum())
+    planned.score(samples)
+    optimizer.step()
+    assert not any(group.param_gather_dispatched for group in chunk.bucket_groups)
+    (found,) = planned.score(samples)
+    chunk.start_param_sync(force_sync=True)
+    torch.testing.assert_close(found.log_probs, planned.score(samples)[0].log_probs)
+
+
 def regrouped(**sizes):
     from megatron.core import parallel_state
 
@@ -259,6 +320,8 @@ def on_three_ranks(folders, manifest):
         budget = max(len(sample.tokens) for sample in samples) * 2
         assert_like_transformers(job, folders["qwen3_vl"], samples, budget, inputs, divide_by=2.5)
         assert_stock_models_are_like_megatrons(job)
+        assert_loops_mistakes_are_refused(job, folders)
+        assert_a_step_after_scoring_is_gathered(job)
 
 
 def on_four_ranks(folders):

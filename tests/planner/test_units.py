@@ -16,7 +16,7 @@ from megatron_dhp.planner.prefixes import Marks
 from megatron_dhp.planner.units import solve_in_units
 from tests.planner.cases import COST, JOB_COST, problem_of, random_case
 
-SOLVERS = ("default", "static")
+SOLVERS = ("default", "paper", "static")
 
 
 def marks_along(*stretches):
