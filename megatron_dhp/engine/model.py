@@ -112,7 +112,11 @@ def _example_frame(chunk: ModelChunk, shape: ModelShape) -> ExampleFrame | None:
 def language_model_of(chunk: ModelChunk) -> GPTModel:
     """The `GPTModel` or `HybridModel` inside the host's wrappers, or inside a multimodal model."""
     model = get_attr_wrapped_model(chunk, "set_input_tensor", return_model_obj=True)
-    for candidate in itertools.chain([getattr(model, "language_model", None)], model.modules()):
+    if isinstance(plain := getattr(model, "module", model), GPTModel):
+        return plain  # the usual case, which a forward step meets
+    # Bridge's multimodal models pass for their language model, and may lie within a wrapper for 16 bits.
+    inner = (getattr(module, "language_model", None) for module in model.modules())
+    for candidate in itertools.chain(inner, model.modules()):
         if hasattr(getattr(candidate, "decoder", None), "layers"):
             return candidate
     raise DHPError(

@@ -31,8 +31,12 @@ DATA, OWN_FLAGS = "my data.jsonl", ["--lr", "0.5"]
 def model_flags(folder, recipe):
     """In place of the published checkpoint, a narrow one with the counts of layers and heads that the recipe states."""
     stated = RECIPES[recipe]["model"]
-    model = write_tiny_model(folder / recipe, "internvl" if "InternVL" in stated.get("hf_model_id", "") else "qwen3_vl")
+    family = "internvl" if "InternVL" in stated.get("hf_model_id", "") else "qwen3_vl"
+    experts = stated.get("expert_model_parallel_size")
+    model = write_tiny_model(folder / recipe, "qwen3_vl_moe" if experts else family)
     config = json.loads((model / "config.json").read_text())
+    if experts:
+        config["text_config"]["num_experts"] = experts
     keys = {"num_layers": "num_hidden_layers", "num_query_groups": "num_key_value_heads"}
     for key in stated.keys() & {*keys, "num_attention_heads"}:
         config["text_config"][keys.get(key, key)] = stated[key]
@@ -63,6 +67,8 @@ def recipe_job(folder, name):
     else:
         words = ["megatron_dhp.pretrain_vlm", *words, "--train-iters", "9", *model_flags(folder, model)]
     count = int(name.removeprefix("cluster-")) if name.startswith("cluster-") else 4 if name == "demo" else 16
+    if experts := RECIPES[name].get("model", {}).get("expert_model_parallel_size"):
+        count = 2 * experts * RECIPES[name]["model"].get("pipeline_model_parallel_size", 1)
     return {"words": words, "ranks": count}
 
 

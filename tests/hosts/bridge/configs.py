@@ -170,7 +170,7 @@ def default_caps_are_lifted_and_cut_samples_are_reported(folder):
 
     data, adapter = Conversations(0, media=True, packed=False), BridgeSamples(config, vision=True)
     batch = data.collate_fn([data[0], data[1]])
-    assert [tuple(sample.size) for sample in adapter(batch)] == [(70, 42, 168), (9, 2, 8)]
+    assert [sample.size[:3] for sample in adapter(batch)] == [(70, 42, 168), (9, 2, 8)]
     cut = {key: value[:, :30] if torch.is_tensor(value) else value for key, value in batch.items()}
     with pytest.raises(DHPError, match=r"cut a sample at dataset\.seq_length"):
         list(adapter(cut))

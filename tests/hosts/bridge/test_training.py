@@ -137,7 +137,7 @@ def test_qwen3_5_with_experts_in_a_pipeline(train, reference):
 
 
 def test_gpt_oss_with_recompute_and_overlap(train, reference):
-    run = train(3, "gpt_oss", "gpt", OVERLAP | AUTO | {"ddp.bucket_size": 100, "dhp.max_tokens_per_rank": 26})
+    run = train(3, "gpt_oss", "gpt", OVERLAP | AUTO | {"ddp.bucket_size": 100, "dhp.max_tokens_per_rank": 28})
     assert_same(run, reference("gpt_oss"))
     assert (1, 3) in run["shapes"] and run["second passes"]
 

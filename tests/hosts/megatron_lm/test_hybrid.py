@@ -34,7 +34,7 @@ def compare(documents, tmp_path):
 
 def test_a_gpt_model_on_a_pool_that_does_not_divide_its_heads(compare):
     model = "--experimental-attention-variant gated_delta_net --linear-attention-freq 2 --global-batch-size 3"
-    assert 3 in compare(model, 3, "--dhp-max-tokens-per-rank 24").degrees()
+    assert 3 in compare(model, 3, "--dhp-max-tokens-per-rank 28").degrees()
 
 
 def test_a_hybrid_model_with_experts_under_sequence_parallelism(compare):
