@@ -22,6 +22,7 @@ class Pack(NamedTuple):
     recompute: int = 0
     one_exchange: bool = False
     samples: int = 1
+    prefix: int = 0  # tokens that they share, which the rows hold once
 
 
 def allowed_bytes(shape, parallelism, sizes, pack):
@@ -44,7 +45,8 @@ def survey_gpt(cases, tp=1):
         for pack in packs:
             with Tally(math.inf) as tally:
                 _run(model, cut_off_pool(0, pack.degree, torch.device("cpu")), pack)
-            sizes = [[pack.rows * pack.degree // pack.samples]] * pack.samples
+            sizes = [[(pack.rows * pack.degree - pack.prefix) // pack.samples]] * pack.samples
+            sizes += [[pack.prefix]] if pack.prefix else []
             ratios[name, pack] = tally.peak / allowed_bytes(shape, parallelism, sizes, pack)
     return ratios
 
@@ -114,9 +116,10 @@ def _gpt(shape: ModelShape, settings):
 
 
 def _run(model, pool, pack):
-    mask, shape = np.ones(pack.rows * pack.degree // pack.samples), dict(list(pack._asdict().items())[2:])
+    mask = np.repeat([0, 1], [pack.prefix, (pack.rows * pack.degree - pack.prefix) // pack.samples])
+    shape = dict(list(pack._asdict().items())[2:])
     batch = small_models.micro_batch(pool, model, mask, tuple(range(pack.degree)), **shape)
-    small_models.forward(model, batch, loss_mask=batch.by_key["loss_mask"]).sum().backward()
+    (small_models.forward(model, batch, loss_mask=batch.loss_mask) * batch.loss_mask).sum().backward()
 
 
 def survey_job(packs):

@@ -22,10 +22,16 @@ EXPERTS = {"num_moe_experts": 4, "moe_router_topk": 4, "moe_token_dispatcher_typ
 GPT2 = {"qk_layernorm": False, "hidden_dropout": 0.1, "add_bias_linear": True}
 ENDS = [Pack(192), Pack(384, recompute=3)]
 GROUPS = [Pack(128, 3), Pack(128, 3, 1, 3), Pack(128, 4, 2), Pack(128, 4, 2, 3), Pack(64, 8, 1, 3, True)]
+FAMILIES = [  # nearly all prefix, and nearly all branches
+    pack._replace(samples=2, prefix=int(share * pack.rows * pack.degree))
+    for pack in (Pack(256, recompute=3), GROUPS[1], *GROUPS[3:])
+    for share in (0.9, 0.1)
+]
 CASES = {
     "fp32": (SHAPE, {}, [Pack(8), *ENDS, Pack(256, recompute=1), Pack(256, recompute=2), *GROUPS]),
     "deep": (replace(HALF, layers=12), {}, [Pack(128), Pack(128, recompute=12), Pack(128, 2, 2, 12)]),
     "wide-attention": (replace(HALF, heads=8, kv_heads=8, ffn_hidden=64), {}, GROUPS),
+    "shared-prefixes": (replace(HALF, heads=8, kv_heads=8, ffn_hidden=64), {}, FAMILIES),
     "ungated-with-dropout": (replace(SHAPE, gated_mlp=False, kv_heads=4), GPT2, ENDS),
     "experts": (replace(SHAPE, moe_top_k=4, ffn_hidden=32), EXPERTS, ENDS),
     "large-vocabulary": (replace(HALF, vocab=4096), {}, [Pack(8), Pack(128)]),

@@ -47,21 +47,23 @@ def build(*, tied=False, kind=None, **settings):
     return model.to(config.params_dtype)
 
 
-def micro_batch(pool, model, mask, ranks=None, samples=1, **shape):
-    """So many samples with this loss mask, on these ranks or on this one."""
+def micro_batch(pool, model, mask, ranks=None, samples=1, prefix=0, **shape):
+    """So many samples with this loss mask, on these ranks or on this one. They share `prefix` tokens."""
     from megatron_dhp.batch.packing import RankPosition, SampleShare, build_micro_batch, rows_of
     from megatron_dhp.batch.sequences import Sequences
     from megatron_dhp.mcore.device_batch import DeviceBatch
     from megatron_dhp.planner import Group, ModelShape, Problem, SizeTable, estimate_cost
+    from megatron_dhp.planner.plan import Prefix
     from megatron_dhp.runtime.kernels import select_kernel
 
     tokens, labels = np.random.default_rng(0).integers(VOCAB, size=(2, len(mask)))
     columns = dict(tokens=tokens, labels=labels, loss_mask=np.float32(mask), position_ids=np.arange(len(mask)))
-    group = Group(ranks or (pool.rank,), tuple(range(samples)), **shape)
+    numbers = tuple(range(samples))
+    group = Group(ranks or (pool.rank,), numbers, prefixes=(Prefix(numbers, prefix),) if prefix else (), **shape)
     sizes = ModelShape(layers=1, hidden=8, ffn_hidden=8, heads=2, kv_heads=2, head_dim=4, vocab=8)
     problem = Problem(ranks=pool.size, max_tokens_per_rank=64, kv_heads=2, cost=estimate_cost(sizes, "cpu"))
-    share = SampleShare(len(mask), (), rows_of(columns, group, pool.rank))
-    batch = build_micro_batch(group, RankPosition(pool.rank), problem, [share] * samples, None)
+    shares = [SampleShare(len(mask), (), rows_of(columns, group, pool.rank, number)) for number in numbers]
+    batch = build_micro_batch(group, RankPosition(pool.rank), problem, shares, None)
     workload = dict(dtype=model.config.params_dtype, head_dim=model.config.kv_channels)
     kernel = select_kernel(device=pool.device, windows=bool(model.config.window_size), **workload)
     return DeviceBatch(batch, Sequences(SizeTable.checked([[len(mask)]] * samples)), pool, kernel)

@@ -1,30 +1,10 @@
 """Which models share prefixes, and what becomes of a loss on shared rows."""
 
-import numpy as np
 import pytest
 
 from megatron_dhp.errors import DHPError
 from tests import ranks
 from tests.mcore import small_models
-
-
-def family_batch(pool, model):
-    """Two samples of 9 and 8 tokens, which share 6."""
-    from megatron_dhp.batch.packing import RankPosition, SampleShare, build_micro_batch, rows_of
-    from megatron_dhp.batch.sequences import Sequences
-    from megatron_dhp.mcore.device_batch import DeviceBatch
-    from megatron_dhp.planner import Group, SizeTable
-    from megatron_dhp.planner.plan import Prefix
-    from megatron_dhp.runtime.kernels import select_kernel
-    from tests.planner.cases import problem_of
-
-    group, shares = Group((0,), (0, 1), prefixes=(Prefix((0, 1), 6),)), []
-    for number, rows in enumerate(map(np.arange, (9, 8))):
-        columns = dict(tokens=rows, labels=rows, loss_mask=np.float32(rows >= 6), position_ids=rows)
-        shares.append(SampleShare(len(rows), (), rows_of(columns, group, 0, number)))
-    batch = build_micro_batch(group, RankPosition(0), problem_of(1), shares, None)
-    kernel = select_kernel(device=pool.device, dtype=model.config.params_dtype, head_dim=model.config.kv_channels)
-    return DeviceBatch(batch, Sequences(SizeTable.checked([[9], [8]])), pool, kernel)
 
 
 def on_one_rank():
@@ -48,8 +28,8 @@ def on_one_rank():
             assert "a hook reads" in why_not_shareable(model, [model])
 
     guard_shared_rows([model])
-    batch = family_batch(pool, model)
-    assert batch.pack.cu_seqlens_q.tolist() == [0, 9, 11], "a script finds each supervised row in its own sample"
+    batch = small_models.micro_batch(pool, model, [0] * 6 + [1] * 3, samples=2, prefix=6)
+    assert batch.pack.cu_seqlens_q.tolist() == [0, 9, 12], "a script finds each supervised row in its own sample"
     (small_models.forward(model, batch) * batch.loss_mask).sum().backward()
     with pytest.raises(DHPError, match=r"share-prefixes .* to off"):
         small_models.forward(model, batch, labels=None)[:, 5].sum().backward()

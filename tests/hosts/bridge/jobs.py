@@ -46,8 +46,8 @@ STEP_FUNCTIONS = {"gpt": gpt_step.forward_step, "vlm": vlm_step.forward_step, "q
 class Conversations:
     """Text of very different lengths; with `media`, a clip, an image, both or neither before the answer."""
 
-    def __init__(self, seed, media, packed):
-        self.seed, self.media, self.packed = seed, media, packed
+    def __init__(self, seed, media, packed, alike=False):
+        self.seed, self.media, self.packed, self.alike = seed, media, packed, alike
 
     def __len__(self):
         return 20 * BATCH
@@ -55,6 +55,8 @@ class Conversations:
     def __getitem__(self, index):
         chance = torch.Generator().manual_seed(self.seed + index)
         length, tokens, media = LENGTHS[index % len(LENGTHS)], [7], {}
+        if self.alike:  # two clips, whose placeholders are the same, each with several answers
+            length, chance = 50 + index % 7, torch.Generator().manual_seed(index % 2)
         if self.media and length > 20:
             pairs = length // 10
             tokens += [8, START, *[VIDEO] * 6, END] * pairs
@@ -63,6 +65,8 @@ class Conversations:
         if self.media and length in (9, 23):
             tokens += [START, *[IMAGE] * 2, END]
             media |= {"pixel_values": torch.randn(8, 24, generator=chance), "image_grid_thw": torch.tensor([[1, 4, 2]])}
+        if self.alike:
+            chance.manual_seed(self.seed + index)
         prompt = max(len(tokens), length // 3)
         tokens += torch.randint(START, (length + 1 - len(tokens),), generator=chance).tolist()
         return torch.tensor(tokens), (torch.arange(length) >= prompt - 1).float(), media
@@ -111,10 +115,11 @@ class Stream:
 class Data(DatasetProvider):
     media: bool
     packed: bool = False
+    alike: bool = False
     seq_length: int = LONGEST
 
     def build_datasets(self, context):
-        splits = [Conversations(seed, self.media, self.packed) for seed in (0, 1000)]
+        splits = [Conversations(seed, self.media, self.packed, self.alike) for seed in (0, 1000)]
         if self.dataloader_type == "external":
             splits = [Stream(split, context.pg_collection.dp) for split in splits]
         return *splits, None

@@ -103,6 +103,13 @@ def test_experts_on_bridges_pretraining_data_under_virtual_pipelining(train, ref
     assert all(a2a * ring == 2 for a2a, ring in run["shapes"])
 
 
+def test_qwen3_vl_computes_a_clip_once_for_its_answers(train, reference):
+    alike = {"dataset.alike": True}
+    run = train(2, "qwen", "qwen", alike | {"dhp.max_tokens_per_rank": 72, "dhp.share_prefixes": True})
+    assert_same(run, reference("qwen", **alike))
+    assert all(entry["saved_tokens"] >= 2 * 45 for entry in run["logged"])
+
+
 def test_qwen3_vl_with_recompute_and_overlap(train, reference):
     """The reference does not recompute: Bridge's own recomputed tower loses the deepstack gradients."""
     run = train(3, "qwen", "qwen", RECOMPUTE | OVERLAP | {"dhp.max_tokens_per_rank": 48})
