@@ -62,9 +62,11 @@ class StepPlanner:
         `coupled` says of each sample whether one loss joins it to the sample before, so that they share a group; if the
         pool cannot hold them it raises `TooLongError`. Samples that have `marks` may share a prefix.
         """
+        # Users choose a budget for the length of a sequence, and cannot know how many documents it will have.
+        only_documents = self.keeps_sequences_whole and not any(coupled)
         if self.keeps_sequences_whole:
             coupled = [any(reasons) for reasons in zip_longest(coupled, continues)]
-        plan = solve_in_units(self.problem, sizes, self.solver, names, coupled, marks)
+        plan = solve_in_units(self.problem, sizes, self.solver, names, coupled, marks, forgives_padding=only_documents)
         return Step(
             problem=self.problem,
             solver=self.solver,

@@ -29,7 +29,7 @@ def main(argv: Sequence[str]) -> int:
         STEP_PICTURE.check(picture, arguments.data)
     scenario = load_scenario(arguments)
     draws = scenario.draw_samples(arguments.steps, arguments.seed % 2**64)
-    steps = [scenario.sizes[samples] for samples in draws]
+    steps = [scenario.sizes[np.asarray(samples)] for samples in draws]
     if not arguments.json:
         print(*_describe(scenario, arguments), sep="\n", flush=True)
 

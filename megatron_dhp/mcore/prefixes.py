@@ -38,7 +38,8 @@ def why_not_shareable(model: GPTModel, chunks: Sequence[nn.Module]) -> str | Non
     if config.hidden_dropout or any(isinstance(module, nn.Dropout) and module.p for module in modules):
         return "dropout draws a mask for each sample"
     if config.num_moe_experts:
-        if balance_losses(config) or getattr(model, "_balance_weight", 0):
+        own_weight: float = getattr(model, "_balance_weight", 0.0)  # of transformers' balance loss, in our models
+        if balance_losses(config) or own_weight:
             return "the experts' balance loss counts every row"
         if reason := next((why for name, why in _RANDOM_OR_COUNTED.items() if getattr(config, name, None)), None):
             return reason

@@ -40,10 +40,13 @@ def solve_in_units(
     names: Sequence[str],
     coupled: Sequence[bool] = (),
     marks: Mapping[int, Marks] | None = None,
+    *,
+    forgives_padding: bool = False,
 ) -> Plan:
     """As `solve`. `coupled` says of each sample whether it must lie in the group of the one before.
 
-    Samples with `marks` share their prefixes where that is predicted to be faster.
+    Samples with `marks` share their prefixes where that is predicted to be faster. With `forgives_padding`, coupled
+    samples that the pool holds as one sample are placed even if their padding then exceeds the budget.
     """
     if not marks and not any(coupled):
         return solve(problem, sizes, solver, names)
@@ -51,6 +54,8 @@ def solve_in_units(
     best, least, too_long = None, math.inf, []
     for units in _Units(problem, sizes, solver, coupled, marks or {}).candidates():
         table = SizeTable.of([unit.size for unit in units])
+        if forgives_padding:
+            table.pieces[~placeable(problem, table, solver)] = 1
         if not (fitting := placeable(problem, table, solver)).all():
             too_long.append(units[int(fitting.argmin())])
         elif best is None or bound_seconds(problem, table) < least:

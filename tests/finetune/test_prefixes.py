@@ -74,6 +74,20 @@ def test_training_matches_transformers(layout, checkpoint, questions, oracle, tm
     assert read_run(log, 2).plan.saved_tokens == run.steps[1]["saved_tokens"] > 0
 
 
+@pytest.mark.parametrize(
+    ("family", "extra", "reason"),
+    [
+        ("qwen3_vl_moe", [], "the experts' balance loss"),
+        ("qwen3_5", [], "the model has gated delta nets"),
+        ("qwen3_vl", ["--dhp-share-prefixes", "off"], "--dhp-share-prefixes (dhp.share_prefixes) is off"),
+    ],
+)
+def test_the_log_says_why_nothing_is_shared(family, extra, reason, checkpoint, questions, tmp_path):
+    run = train(1, flags_for(checkpoint(family), questions, tmp_path / "log", *extra, steps=1))
+    assert f"shared prefixes: computed for each sample, as {reason}" in run.output
+    assert run.steps[0]["saved_tokens"] == 0
+
+
 def step_of(corpus, ranks, rank, **options):
     planner = StepPlanner(problem_of(ranks, budget=1100 // ranks), "default", RankPosition(rank), shares_prefixes=True)
     return CorpusSteps(corpus, seed=0, workers=1, **options).make_step(planner, (0, BATCH))

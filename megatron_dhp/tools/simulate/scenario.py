@@ -53,7 +53,7 @@ class Scenario:
         return all(each.pairs for each in self.inputs)
 
     def draw_steps(self, count: int, seed: int) -> list[SizeTable]:
-        return [self.sizes[samples] for samples in self.draw_samples(count, seed)]
+        return [self.sizes[np.asarray(samples)] for samples in self.draw_samples(count, seed)]
 
     def draw_samples(self, count: int, seed: int) -> np.ndarray:
         """[steps, samples]. They are drawn with replacement, so each input's share follows its number of samples."""
