@@ -181,6 +181,8 @@ def stock_model(value_head=False, **settings):
     from megatron.core.transformer import TransformerConfig
 
     class ValueHead(torch.nn.Linear):
+        gather_output = False
+
         def forward(self, hidden, **unused):
             return super().forward(hidden), None
 
