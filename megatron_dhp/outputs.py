@@ -134,6 +134,10 @@ def _create_like(model: FilePath | None, path: str, flags: int) -> int:
     with suppress(OSError):  # the group may not be one of ours
         os.fchown(descriptor, -1, wanted.st_gid)
     shared = 0o066 if os.fstat(descriptor).st_gid == wanted.st_gid else 0o006
+    # A closed folder guards `model`, whatever its own mode, and does not guard a file that lies outside it.
+    for folder in map(os.stat, set(Path(os.path.realpath(model)).parents) - set(Path(path).parents)):
+        if not folder.st_mode & 0o001:
+            shared &= 0o060 if folder.st_mode & 0o010 and folder.st_gid == wanted.st_gid else 0
     with suppress(OSError):  # some network and object stores have no modes
         os.fchmod(descriptor, 0o600 | wanted.st_mode & shared)
     return descriptor

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from megatron_dhp.data.escapes import printable
 from megatron_dhp.errors import DHPError
 from megatron_dhp.version import __version__
 
@@ -45,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.flush()
         return status
     except DHPError as error:
-        print(f"megatron-dhp {command}: {error}", file=sys.stderr)
+        print(printable(f"megatron-dhp {command}: {error}", but="\n\t"), file=sys.stderr)
         return 2
     except BrokenPipeError:  # the reader, such as `head`, has seen enough; Python flushes once more as it exits
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

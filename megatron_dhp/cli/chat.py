@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Sequence
 
 from megatron_dhp.cli._data import add_data, add_rows, choose, open_data, parse_rows
+from megatron_dhp.data.escapes import printable
 from megatron_dhp.errors import DHPError
 
 _QUESTION_CHARACTERS = 600
@@ -52,7 +53,5 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _show(label: str, text: str) -> None:
-    from megatron_dhp.data.marked import printable
-
     indented = textwrap.indent(printable(text.strip(), but="\n\t"), " " * 11)
     print(f"{label + ':':11}{indented.lstrip()}".rstrip(), flush=True)

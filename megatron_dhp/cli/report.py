@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from megatron_dhp.data.escapes import printable
 from megatron_dhp.errors import DHPError
 from megatron_dhp.outputs import is_stream
 from megatron_dhp.pictures import NEEDS_MATPLOTLIB, can_draw
@@ -43,7 +44,7 @@ def main(argv: Sequence[str]) -> int:
     if (static := run_static([job], [sizes], largest_samples(lengths[problem.holds(lengths)]))) is None:
         raise DHPError(f"{run.path}: no static layout holds step {number}; choose another with --step")
     seconds = step_seconds(problem, sizes, run.plan)
-    print(f"{run.path}: steps {run.steps[0]} to {run.steps[-1]}, {problem.ranks} ranks, solver {run.solver}")
+    print(f"{run.path}: steps {run.steps[0]} to {run.steps[-1]}, {problem.ranks} ranks, solver {printable(run.solver)}")
     print(*describe_losses(run.losses, validation), *_summary(run, lengths), sep="\n")
     print(
         f"step {number}, predicted: {seconds:.3g} s and {idle_share(problem, sizes, run.plan):.1%} idle; the best "

@@ -300,7 +300,12 @@ def survey_corpus(
             counts.append(len(selections[-1].kept) * max(1, manifest.repeats))
         weights += [weight * (count / (sum(counts) or 1)) for count in counts] if weight else counts
     found = {name for selection in selections for name in selection.source.index.header["columns"]}
-    if missing := [theirs for theirs, ours in parse_columns(settings.columns) if ours and theirs not in found]:
+    missing = [(theirs, ours) for theirs, ours in parse_columns(settings.columns) if theirs not in found]
+    if split != "train":  # held-out data may have our names already
+        missing = [(theirs, ours) for theirs, ours in missing if ours and ours not in found]
+    if missing:
         paths = ", ".join(path for _, path in manifests)
-        raise DHPError(f"--columns names {missing[0]!r}, which no row of {paths} has: write THEIRS=OURS, or correct it")
+        raise DHPError(
+            f"--columns names {missing[0][0]!r}, which no row of {paths} has: write THEIRS=OURS, or correct it"
+        )
     return Corpus(selections, weights, processor, limit_name)

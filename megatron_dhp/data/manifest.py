@@ -14,6 +14,7 @@ from functools import partial
 from typing import IO, NamedTuple
 
 from megatron_dhp.data.conversation import Json
+from megatron_dhp.data.escapes import printable
 from megatron_dhp.errors import DHPError
 from megatron_dhp.files import decode
 
@@ -27,6 +28,7 @@ _SPACE = re.compile(rb"\s*(?:\xef\xbb\xbf\s*)*")
 _SEPARATOR = re.compile(rb"[\s,]*(?:\xef\xbb\xbf[\s,]*)*")
 _SCALAR = re.compile(_STRING + rb"|[^,\]\n]+", re.DOTALL)
 _LINE = re.compile(rb"[^\r\n]*")
+_REST_OF_CHARACTER = re.compile(rb"[\x80-\xbf]{0,3}\n?")  # or of a line's end
 _OPENS_ALONE = re.compile(rb"\{[ \t]*[\r\n]")
 _BLOCK = 2**20
 _TOO_LARGE = f"the sample is over the limit of {MAX_RECORD_BYTES >> 20} MiB: split it, and keep media in files"
@@ -44,7 +46,7 @@ class Record(NamedTuple):
 
 
 def record_name(path: str, line: int, entry: int) -> str:
-    return f"{path}:{line}" + (f" (entry {entry})" if entry > 0 else "")
+    return f"{printable(path)}:{line}" + (f" (entry {entry})" if entry > 0 else "")
 
 
 def record_digest(text: bytes) -> int:
@@ -143,6 +145,11 @@ class _Cursor:
         return len(text if self._encoding == "utf-8" else text.decode(errors="ignore").encode(self._encoding))
 
     def move_to(self, place: int) -> None:
+        while place - self._place > MAX_RECORD_BYTES:  # a gzipped line may unpack to more than memory holds
+            self._pass(min(place, _skip(_REST_OF_CHARACTER, self._data, self._place + _BLOCK)))
+        self._pass(place)
+
+    def _pass(self, place: int) -> None:
         passed = self._data[self._place : place]
         self.line += passed.count(b"\n") + passed.count(b"\r") - passed.count(b"\r\n")
         self.offset += self.length_of(passed)

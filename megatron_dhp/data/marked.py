@@ -1,6 +1,5 @@
 """A sample's tokens as text that a person can check, with the supervised parts told from the rest."""
 
-import re
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Literal, NamedTuple
@@ -9,11 +8,11 @@ import numpy as np
 
 from megatron_dhp.batch.sample import Sample
 from megatron_dhp.data.corpus import Corpus
+from megatron_dhp.data.escapes import printable
 from megatron_dhp.data.processors import Processor
 
 _KINDS: tuple[Literal["context", "supervised", "features"], ...] = ("context", "supervised", "features")
 _LOGGED_CHARACTERS = 1200
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class Piece(NamedTuple):
@@ -31,11 +30,6 @@ def pieces_of(sample: Sample, processor: Processor) -> Iterator[Piece]:
         tokens = sample.tokens[begin : begin + 1 if kind == "features" else end].tolist()
         text = processor.tokenizer.backend_tokenizer.decode(tokens, skip_special_tokens=False)
         yield Piece(kind, f"{text} x {end - begin:,}" if kind == "features" else text)
-
-
-def printable(text: str, but: str = "") -> str:
-    """With escapes for the characters that a terminal would act on, or that would reorder a line."""
-    return _CONTROL.sub(lambda found: found[0] if found[0] in but else ascii(found[0])[1:-1], text)
 
 
 def first_sample_lines(corpus: Corpus, index: int) -> list[str]:

@@ -95,8 +95,10 @@ def _scan_file(path: str, scratch: Path) -> Iterator[Record]:
     if not opening.startswith((_PARQUET, *_ARROW)):
         return scan_records(path)
     require_packages(["pyarrow"], "Parquet and Arrow files", "text")
-    from megatron_dhp.data.tables import scan_table
-
+    try:
+        from megatron_dhp.data.tables import scan_table
+    except ImportError as error:  # pyarrow declares no need of NumPy, so pip lets the two disagree
+        raise DHPError(f"cannot read {path}: {error}. Beside NumPy 1, pip install 'pyarrow<26'") from None
     return scan_table(path, opening.startswith(_PARQUET))
 
 

@@ -9,6 +9,7 @@ from typing import TypeAlias
 import numpy as np
 from typing_extensions import Self
 
+from megatron_dhp.data.escapes import printable
 from megatron_dhp.data.index.source import Source
 from megatron_dhp.data.index.store import LENGTH_FIELDS, RULES
 from megatron_dhp.data.processors import Processor, VisionProcessor
@@ -79,7 +80,7 @@ class Selection:
             f"too long for {limit_name}: {size.tokens:,} tokens ({size.vision_tokens:,} of vision, from "
             f"{size.patches:,} patches)"
         )
-        return f"{self.source.name(row)}: {reason}"
+        return f"{self.source.name(row)}: {printable(reason)}"
 
     def describe(self, limit_name: str, left_out: str) -> Iterator[str]:
         """Lines for the log: the lengths, and counts of whatever is not trained on as it was written."""

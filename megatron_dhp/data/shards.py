@@ -21,9 +21,11 @@ _NUMBERED = re.compile(r"(.*)-(\d{5,})-of-(\d{5,})\b.*")
 _SPLITS = {  # as `datasets` finds them in names
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("validation", "valid", "val", "dev"), "valid"),
-    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation", "holdout", "heldout"), "test"),
 }
-_SPLIT_WORD = re.compile(rf"(?<![a-z])(?:{'|'.join(_SPLITS)})(?![a-z])")
+_SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(_SPLITS)})(?:set|data|split|mini)?(?![a-z])")
+_HUMP = re.compile(r"(?<=[a-z])(?=[A-Z])")
+_STAND_INS = {"train": ("train",), "valid": ("valid", "test"), "test": ("valid", "test")}
 
 
 class Shards(NamedTuple):
@@ -79,22 +81,38 @@ def _of_folder(folder: str, wanted: str, *, is_named: bool) -> Shards:
         groups[_group_of(Path(file).relative_to(folder))].append(file)
     if not groups:
         raise DHPError(f"the folder {folder} holds no manifest ({', '.join(_SUFFIXES)}): name another")
-    chosen = list(groups)
-    if is_named or len(chosen) > 1:
-        chosen = [group for group in groups if is_named and group.split == wanted.lower()]
+    if is_named:
+        chosen = [group for group in groups if group.split == _words(wanted)]
         chosen = chosen or [group for group in groups if _kind(group.split) == _SPLITS.get(wanted.lower(), wanted)]
-    if len(chosen) != 1 or (len(groups) > 1 and not is_named and not all(group.split for group in groups)):
-        choices = [
-            os.path.normpath(os.path.join(folder, group.folder)) + (f":{group.split}" if group.split else "/*")
-            for group in groups
-        ]
+        chosen = chosen or [group for group in groups if group == (wanted, "")]
+    elif len(groups) > 1:
+        kinds = {group: _kind(group.split) for group in groups}
+        chosen = [group for group in groups if kinds[group] == wanted and all(kinds.values())]
+    else:  # held-out data are not trained on, nor the reverse, for being all that was fetched
+        chosen = [group for group in groups if (_kind(group.split) or wanted) in _STAND_INS[wanted]]
+    if len(chosen) != 1:
+        choices = [_choice(folder, group, groups) for group in groups]
         raise DHPError(
             f"it is not clear which files of {folder} are its {wanted} data: name them, as one of "
             f"{', '.join(choices[:8])}{', ...' if len(choices) > 8 else ''}"
         )
     files = groups[chosen[0]]
     _require_all(files)
-    return Shards(f"{folder}:{chosen[0].split}" if len(groups) > 1 else folder, folder, tuple(files))
+    _refuse_copies(files)
+    return Shards(
+        f"{folder}:{chosen[0].split or chosen[0].folder}" if len(groups) > 1 else folder, folder, tuple(files)
+    )
+
+
+def _choice(folder: str, group: _Group, groups: dict[_Group, list[str]]) -> str:
+    """How a user names this group, and none of the others' files."""
+    own = os.path.normpath(os.path.join(folder, group.folder))
+    if group.split:
+        return f"{own}:{group.split}"
+    others = (files[0] for other, files in groups.items() if other != group)
+    if not any(Path(file).is_relative_to(own) for file in others):
+        return own
+    return groups[group][0] + (" and its like, by a pattern" if len(groups[group]) > 1 else "")
 
 
 def _data_files(folder: str, depth: int) -> Iterator[str]:
@@ -121,19 +139,34 @@ def _data_files(folder: str, depth: int) -> Iterator[str]:
 
 def _group_of(file: Path) -> _Group:
     """The split is named by the file, as in data/train_sft-00000-of-00003.parquet, or else by a folder above it."""
-    name = file.name.lower()
-    if (numbered := _NUMBERED.fullmatch(name)) and _kind(numbered[1]):
-        return _Group(str(file.parent), numbered[1])
-    if word := _SPLIT_WORD.search(name):
-        return _Group(str(file.parent), word[0])
-    if _kind(file.parent.name.lower()):
-        return _Group(str(file.parent.parent), file.parent.name.lower())
-    return _Group(str(file.parent), "")
+    name, parent = _words(file.name), _words(file.parent.name)
+    numbered = _NUMBERED.fullmatch(name)
+    if words := [word[0] for word in _SPLIT_WORD.finditer(name)]:
+        return _Group(str(file.parent), numbered[1] if numbered else "_".join(words))
+    if _SPLIT_WORD.search(parent):
+        return _Group(str(file.parent.parent), parent)
+    # The Hub names shards after their split, whatever it is called. `save_to_disk` calls them all "data".
+    return _Group(str(file.parent), numbered[1] if numbered and numbered[1] != "data" else "")
+
+
+def _words(name: str) -> str:
+    return _HUMP.sub("_", name).lower()
 
 
 def _kind(split: str) -> str | None:
-    word = _SPLIT_WORD.search(split)
-    return _SPLITS[word[0]] if word else None
+    """None also where its words disagree, as in training_set_test."""
+    kinds = {_SPLITS[word] for word in _SPLIT_WORD.findall(split)}
+    return kinds.pop() if len(kinds) == 1 else None
+
+
+def _refuse_copies(files: list[str]) -> None:
+    """Datasets are often published in two formats side by side."""
+    seen: dict[str, str] = {}
+    for file in files:
+        if (first := seen.setdefault(os.path.splitext(file.removesuffix(".gz"))[0], file)) != file:
+            raise DHPError(
+                f"{first} and {file} may hold the same rows: name one, or the files of one kind by a pattern"
+            )
 
 
 def _require_all(files: list[str]) -> None:

@@ -7,13 +7,14 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from megatron_dhp.data.conversation import Json
 from megatron_dhp.data.manifest import MAX_NESTING, MAX_RECORD_BYTES, TABLE_ROW, Record, parse_record
+from megatron_dhp.data.rows.columns import CLASS_NAMES
 from megatron_dhp.data.rows.embedded import BYTES, MAX_EMBEDDED_BYTES
 from megatron_dhp.errors import DHPError
 
@@ -37,13 +38,16 @@ def scan_table(path: str, is_parquet: bool) -> Iterator[Record]:
 def read_row(path: str, stamp: int, is_parquet: bool, block: int, place: int) -> bytes:
     with _reading(path):
         if not is_parquet:
-            batch = _ArrowFile(path).batch_at(block)
+            mapped = _ArrowFile(path)
+            schema, batches = mapped.reader.schema, iter([mapped.batch_at(block)])
         else:
-            for batch in _slices(_open_parquet(path, _parquet_metadata(path, stamp)), block):
-                if place < len(batch):
-                    break
-                place -= len(batch)
-        return next(_texts(batch.slice(place, 1), _row_converter(batch.schema)), (b"", []))[0]
+            file = _open_parquet(path, _parquet_metadata(path, stamp))
+            schema, batches = file.schema_arrow, _slices(file, block)
+        for batch in batches:
+            if place < len(batch):
+                return next(_texts(batch.slice(place, 1), _row_converter(schema)))[0]
+            place -= len(batch)
+        return b""  # the file has changed, as the row's digest will show
 
 
 def restore_row(path: str, kept: bytes) -> bytes:
@@ -188,7 +192,27 @@ def _texts(batch: pa.RecordBatch, convert: _Convert) -> Iterator[tuple[bytes, li
 def _row_converter(schema: pa.Schema) -> _Convert:
     if len(set(schema.names)) < len(schema.names):
         raise DHPError("two of its columns have one name")
-    return _converter(pa.struct(schema), 1)
+    convert, classes = _converter(pa.struct(schema), 1), _classes(schema)
+
+    def with_class_names(row: dict[str, Any], blobs: list[bytes]) -> Json:
+        names = {key.strip().lower(): classes[key].get(row[key]) for key in classes}  # -1 stands for no class
+        return {**cast(dict[str, Json], convert(row, blobs)), CLASS_NAMES: names}
+
+    return with_class_names if classes else convert
+
+
+def _classes(schema: pa.Schema) -> dict[str, dict[int, str]]:
+    """The names of the numbers in each column that `datasets` wrote as a ClassLabel."""
+    try:
+        features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
+        return {
+            key: dict(enumerate(map(str, feature["names"])))
+            for key, feature in features.items()
+            if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+            if key in schema.names and pa.types.is_integer(schema.field(key).type)
+        }
+    except (KeyError, TypeError, AttributeError, ValueError, RecursionError):
+        return {}
 
 
 def _converter(kind: pa.DataType, depth: int) -> _Convert:

@@ -11,7 +11,8 @@ import numpy as np
 
 from megatron_dhp.data.conversation import Medium
 from megatron_dhp.data.corpus import Corpus
-from megatron_dhp.data.marked import pieces_of, printable
+from megatron_dhp.data.escapes import printable
+from megatron_dhp.data.marked import pieces_of
 from megatron_dhp.data.media.files import MediaInfo
 from megatron_dhp.data.processors import VisionProcessor
 from megatron_dhp.data.processors.pixels import Shown

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from megatron_dhp.cli import main
-from megatron_dhp.data.marked import printable
+from megatron_dhp.data.escapes import printable
 from megatron_dhp.data.processors import load_processor
 from megatron_dhp.demo.tiny import write_tiny_model
 from megatron_dhp.tools.chat import Answerer, question_of

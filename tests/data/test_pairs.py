@@ -101,6 +101,8 @@ def test_each_side_has_its_own_media_also_in_an_index_that_is_built_again(tmp_pa
         (llava(images=["a.png"], rejected_messages=[*PROMPT, RED]), 'add "rejected_images"'),
         (llava(rejected_response="No.", rejected_messages=[*PROMPT, RED]), "keep one"),
         ({"messages": PROMPT, "history": HISTORY, "chosen": "Blue.", "rejected": "Red."}, '"history"'),
+        ({"history": HISTORY, "chosen": [*PROMPT, BLUE], "rejected": [*PROMPT, RED]}, '"history"'),
+        ({"image_path": "a.png", "prompt": "It is", "chosen": " blue.", "rejected": " red."}, '"image_path" and no'),
         (llava(rejected_response="No.", weight=2), "weigh the same"),
         (llava(rejected_response="No.", rejected_images=["gone.png"]), "gone.png' is missing"),
     ],

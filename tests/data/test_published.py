@@ -4,6 +4,8 @@ import base64
 import gzip
 import json
 import pickle
+import sys
+import tracemalloc
 from contextlib import closing
 from datetime import datetime
 
@@ -13,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from megatron_dhp.cli import main
-from megatron_dhp.data import tables
+from megatron_dhp.data import manifest, tables
 from megatron_dhp.data.corpus import open_corpus
 from megatron_dhp.data.settings import DataSettings
 from megatron_dhp.data.workers import ForkPool
@@ -191,6 +193,7 @@ def test_columns_and_a_prompt(plain, tmp_path, qwen):
         "caption=reponse": "such as response",
         "caption=response,label=response": "names response twice",
         "photo=image,caption=response,label=,foto=video": "names 'foto', which no row",
+        "photo=image,caption=response,label=,sytem=": "names 'sytem', which no row",
         "photo=image,caption=text,label=": "--columns text=response",
     }.items():
         with pytest.raises(DHPError, match=message):
@@ -198,6 +201,79 @@ def test_columns_and_a_prompt(plain, tmp_path, qwen):
     pq.write_table(pa.table({"query": ["Hi"], "response": [b"Hello"]}), path)
     with pytest.raises(DHPError, match="bytes where text belongs"):
         open_manifest(path, qwen)
+
+
+def test_no_column_is_passed_over_for_a_flag(tmp_path, qwen):
+    path = write_manifest(tmp_path, [{"query": "Sky?", "response": "Old.", "better": "New."}])
+    with pytest.raises(DHPError, match="names 'beter', which no row"):
+        open_manifest(path, qwen, columns="beter=response")
+    held_out = open_corpus([(None, str(path))], qwen, DataSettings(columns="answer=response,hint="), split="valid")
+    assert said(held_out, 0) == "Old.<|im_end|>"
+
+    with pytest.raises(DHPError, match="Name other keys with --columns"):
+        corpus_of(tmp_path, [{"input": "Bonjour", "response": "Hello"}], qwen, prompt="Translate.")
+    pair = {"input": "Bonjour", "chosen": "Hello", "rejected": "Bye"}
+    assert "Translate.\nBonjour" in text_of(corpus_of(tmp_path, [pair], qwen, prompt="Translate.", objective="dpo"), 0)
+
+
+@pytest.mark.parametrize("form", ["parquet", "arrow stream"])
+def test_a_class_is_learnt_by_its_name(form, tmp_path, qwen):
+    features = {"Label": {"names": ["cat", "dog"], "_type": "ClassLabel"}, "query": {"_type": "Value"}}
+    noted = {"huggingface": json.dumps({"info": {"features": features}})}
+    WRITERS[form](pa.table({"query": ["What?"] * 3, "Label": [1, 0, -1]}, metadata=noted), path := tmp_path / "data")
+    corpus = open_manifest(path, qwen, columns="label=response", bad_samples="skip")
+    assert [said(corpus, index) for index in range(len(corpus))] == ["dog<|im_end|>", "cat<|im_end|>"]
+
+
+def test_an_answer_of_html_has_no_placeholders(plain, tmp_path, qwen):
+    page = '<img src="a.png"><video controls>'
+    row = {"images": [plain[1][0]["image"]], "texts": [{"user": "Write it.", "assistant": page, "source": "web"}]}
+    pq.write_table(pa.Table.from_pylist([row]), tmp_path / "data")
+    assert said(open_manifest(tmp_path / "data", qwen, columns="texts=messages"), 0) == page + "<|im_end|>"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_line_past_the_limit_is_not_held_whole(encoding, tmp_path, monkeypatch):
+    monkeypatch.setattr(manifest, "MAX_RECORD_BYTES", 2**14), monkeypatch.setattr(manifest, "_BLOCK", 2**12)
+    (path := tmp_path / "long.jsonl").write_bytes(("€" * 2**20 + "\r\n" * 2**14 + "{}").encode(encoding))
+    tracemalloc.start()
+    try:
+        *_, last = manifest.scan_records(str(path))
+        assert tracemalloc.get_traced_memory()[1] < 2**20
+    finally:
+        tracemalloc.stop()
+    assert last.line == 2**14 + 1 and manifest.read_record(str(path), last.offset, last.length) == b"{}"
+
+
+def test_what_index_prints_of_a_dataset_cannot_act_on_the_terminal(plain, tmp_path, checkpoints, capsys):
+    row = {"query": "What?", "response": "This.", "\x1b[2J": plain[1][0]["image"]}
+    pq.write_table(pa.Table.from_pylist([row]), tmp_path / "\x1b[1m.parquet")
+    for ending in ("", ":train"):
+        assert main(["index", f"{tmp_path}{ending}", "--hf-model", str(checkpoints["qwen3_vl"])]) == 2
+        printed = "".join(capsys.readouterr())
+        assert "\x1b" not in printed and ("\\x1b[2j" in printed or ending)
+
+
+def test_a_pyarrow_that_cannot_be_imported_is_named(tmp_path, qwen, monkeypatch):
+    write_shards(tmp_path, ["a.parquet"])
+    monkeypatch.setitem(sys.modules, tables.__name__, None)
+    with pytest.raises(DHPError, match=r"a\.parquet: .*pyarrow<26"):
+        open_manifest(tmp_path, qwen)
+
+
+def test_an_index_is_as_closed_as_its_manifests_folder(tmp_path, qwen):
+    write_shards(tmp_path, ["home/a.jsonl.gz"])
+    (tmp_path / "home/a.jsonl.gz").chmod(0o644)
+    for folder, cache, expected in (
+        (0o700, "a", 0o600),
+        (0o750, "b", 0o640),
+        (0o711, "c", 0o644),
+        (0o700, "home", 0o644),
+    ):
+        (tmp_path / "home").chmod(folder)
+        corpus = open_manifest(tmp_path / "home/a.jsonl.gz", qwen, index_cache=str(tmp_path / cache))
+        (index,) = (tmp_path / cache).glob("*.index")
+        assert len(corpus) == 1 and index.stat().st_mode & 0o777 == expected
 
 
 def test_an_image_folder(tmp_path, qwen):
@@ -237,6 +313,17 @@ TAKEN = [
     (["train_sft-00000-of-00001.parquet", "train_gen-00000-of-00001.parquet"], "", "train", ":train_gen, .*:train_sft"),
     (["train_sft-00000-of-00001.parquet", "train_gen-00000-of-00001.parquet"], ":train_sft", "train", slice(1)),
     (["notes.txt"], "", "train", "holds no manifest"),
+    (HUB[2:], "", "train", "not clear which .* train data: .*data:test$"),
+    (HUB[2:], "", "valid", slice(1)),
+    (HUB[:2], "", "valid", "not clear which .* valid data: .*data:train$"),
+    (["trainset.jsonl", "testset.jsonl", "myHoldout.jsonl"], "", "train", slice(1)),
+    (["training_set_train.jsonl", "training_set_test.jsonl"], "", "train", ":training_test, .*:training_train"),
+    (["sft-00000-of-00001.parquet", "probe-00000-of-00001.parquet"], "", "train", ":probe, .*:sft"),
+    (["sft-00000-of-00001.parquet", "probe-00000-of-00001.parquet"], ":sft", "train", slice(1)),
+    (["more/data-00000-of-00001.parquet", "train/data-00000-of-00001.parquet"], "", "train", "/more, .*:train"),
+    (["more/data-00000-of-00001.parquet", "train/data-00000-of-00001.parquet"], ":more", "train", slice(1)),
+    (["extra.jsonl", "test.jsonl"], "", "train", r"one of \S*/extra.jsonl, \S*:test$"),
+    (["train.jsonl.gz", "train.parquet"], "", "train", "may hold the same rows"),
 ]
 
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from megatron_dhp.data.blend import Manifest
 from megatron_dhp.data.conversation import Conversation
+from megatron_dhp.data.escapes import printable
 from megatron_dhp.data.index.store import SizeIndex
 from megatron_dhp.data.manifest import record_digest, record_name
 from megatron_dhp.data.media.files import MediaInfo, file_stamp
@@ -19,7 +20,7 @@ class Source:
     """One manifest with its index, which reads any row on demand."""
 
     def __init__(self, manifest: Manifest, index: SizeIndex) -> None:
-        self.manifest, self.root, self.index = manifest.shards.name, manifest.root, index
+        self.manifest, self.root, self.index = printable(manifest.shards.name), manifest.root, index
         self.records, self._reading = Records(manifest.shards.files), manifest.reading
         self.sides = manifest.reading.sides
         self._opened = time.time() - _CLOCK_SLACK

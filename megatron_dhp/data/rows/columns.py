@@ -12,6 +12,9 @@ from megatron_dhp.errors import DHPError
 
 Columns: TypeAlias = tuple[tuple[str, str], ...]  # their name and ours, which is empty for a column to leave out
 
+# The key under which a table's row has the names of its classes, which its own columns hold as numbers.
+CLASS_NAMES = "(class names)"
+
 _TARGETS = (
     *("query", "response", "instruction", "input", "output", "prompt", "completion", "question", "history", "text"),
     *("chosen", "rejected", "rejected_response", "rejected_messages", "rejected_images", "rejected_videos"),
@@ -47,7 +50,8 @@ def parse_columns(text: str | None) -> Columns:
 def renamed(record: Fields, columns: Columns) -> Fields:
     """A column replaces the one whose name it takes. Several that become images or videos are joined, in order."""
     row = fields_of(record)
-    taken = [(ours, row.pop(theirs)) for theirs, ours in columns if theirs in row]
+    names = row[CLASS_NAMES] if isinstance(row.get(CLASS_NAMES), dict) else {}
+    taken = [(ours, names.get(theirs, row.pop(theirs))) for theirs, ours in columns if theirs in row]
     given: Fields = {}
     for ours, value in taken:
         if ours in given:

@@ -25,7 +25,9 @@ _ANSWER_KEYS = ("completion", "output", "response")
 SYSTEM_KEYS = ("system", "system_prompt")
 MEDIA_KEYS = frozenset(kind + ending for kind in KINDS for ending in ("", "s"))
 _GOOD_ALONE = "for fine-tuning, write the good answer as the last turn, alone"
-_PREFERENCES = f"which is for learning from preferences: pass --objective dpo, or {_GOOD_ALONE}"
+_PREFERENCES = (
+    f"which is for learning from preferences: pass --objective dpo, or {_GOOD_ALONE} (--columns KEY= leaves a key out)"
+)
 _TOKENS = 'but samples are tokenised here: remove it, and put "loss": false on answers that are not to be learnt'
 _SPANS = 'but answers alone are learnt: remove it, and put "loss": false on those that are not to be'
 _REFUSED_KEYS = {
@@ -266,11 +268,18 @@ def _place_media(turns: list[WrittenTurn], listed: dict[str, list[Json]]) -> lis
 
 def _first_question(turns: list[WrittenTurn], names_files: bool) -> WrittenTurn:
     """Where files without a placeholder go, as in ms-swift and InternVL, if nothing says that they belong elsewhere."""
-    texts = (part for turn in turns for part in turn.parts if isinstance(part, str))
-    mark = next(filter(None, map(_FOREIGN_MARK.search, texts)), None)
+    marks = (
+        (_MARK if turn.role == "assistant" else _FOREIGN_MARK).search(part)  # an answer may be a page of HTML
+        for turn in turns
+        for part in turn.parts
+        if isinstance(part, str)
+    )
+    mark = next(filter(None, marks), None)
     question = next((turn for turn in turns if turn.role == "user"), None)
     if mark or names_files or question is None:
-        beside = f" beside {mark[0]}" if mark else " beside others that the turns name" if names_files else ""
+        beside = (
+            f" beside {mark[0].strip()[:40]}" if mark else " beside others that the turns name" if names_files else ""
+        )
         raise DHPError(f"listed files have no place{beside}: give each one <image> or <video> in a user's turn")
     return question
 

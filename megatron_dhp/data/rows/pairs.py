@@ -16,6 +16,7 @@ from megatron_dhp.data.rows.layouts import (
     refuse_other_objectives,
     written_turns,
 )
+from megatron_dhp.data.rows.media import OTHER_MEDIA_KEYS
 from megatron_dhp.data.rows.turns import role_of
 from megatron_dhp.data.rows.values import Fields, is_blank, one_of
 from megatron_dhp.errors import DHPError
@@ -31,6 +32,7 @@ _OWN_KEYS = {
 _USED_KEYS = frozenset(
     (*_CHOSEN_KEYS, *_REJECTED_KEYS, *_OWN_KEYS, *TURNS_KEYS, "rejected_messages", "history", "text")
 )
+_TURNS_AND_HISTORY = 'the sample has both a list of turns and a "history": write it as turns, or remove it'
 _RENDERED = re.compile(r"<\|[a-z_]+\|>|\[INST\]|<start_of_turn>")
 
 _Turns = list[dict[str, Json]]
@@ -100,7 +102,7 @@ def _last_round(turns: _Turns) -> _Side:
 
 def _plain_prompt(row: Fields, chosen: Json, rejected: Json) -> str | None:
     """The text that both answers continue, if the pair is TRL's plain text and not a question with its answers."""
-    chat_keys = (*TURNS_KEYS, *MEDIA_KEYS, *SYSTEM_KEYS, *_OWN_KEYS, "tools", "history")
+    chat_keys = (*TURNS_KEYS, *MEDIA_KEYS, *SYSTEM_KEYS, *_OWN_KEYS, *OTHER_MEDIA_KEYS, "tools", "history")
     if not (isinstance(chosen, str) and isinstance(rejected, str)) or any(row.get(key) for key in chat_keys):
         return None
     if isinstance(prompt := row.get("prompt"), str) and prompt:
@@ -122,12 +124,14 @@ def _after_prompt(row: Fields, chosen: _Turns, rejected: _Turns) -> list[_Side]:
     if all(any(role_of(turn) == "user" for turn in side) for side in (chosen, rejected)) and not isinstance(
         row.get("prompt"), list
     ):
+        if row.get("history"):
+            raise DHPError(_TURNS_AND_HISTORY)
         start = _alike(chosen, rejected, min(len(chosen), len(rejected)) - 1)
         return [_Side(side[:start], side[start:]) for side in (chosen, rejected)]
     if is_blank(turns := one_of(row, TURNS_KEYS, "the sample")):
         prompt = asked(row)
     elif row.get("history"):
-        raise DHPError('the sample has both a list of turns and a "history": write it as turns, or remove it')
+        raise DHPError(_TURNS_AND_HISTORY)
     else:
         prompt = _as_turns(listed_turns(turns), "conversations")
     if not prompt:

@@ -45,7 +45,7 @@ class Reading(NamedTuple):
             is_picture = name.lower().endswith((*IMAGE_SUFFIXES, ".gif"))
             row |= {} if any(row.get(key) for key in MEDIA_KEYS) else {"image" if is_picture else "video": name}
         if self.prompt and all(is_blank(row.get(key)) for key in _QUESTION_KEYS):
-            row["instruction" if "output" in row else "query"] = self.prompt
+            row["instruction" if "output" in row or not is_blank(row.get("input")) else "query"] = self.prompt
         samples = read_pair(row, self.most_tiles) if self.pairs else [read_conversation(row, self.most_tiles)]
         if len(row) > 1:
             _refuse_unshown_media(row, samples[0])
@@ -54,9 +54,9 @@ class Reading(NamedTuple):
         return samples
 
     def names_in(self, record: Json) -> list[str]:
-        """The columns that are to be renamed, and that the record has under either name."""
+        """The names on either side of --columns that the record has."""
         keys = {key.strip().lower() for key in record} if self.columns and isinstance(record, dict) else ()
-        return [theirs for theirs, ours in self.columns if theirs in keys or ours in keys]
+        return [name for names in self.columns for name in names if name in keys]
 
 
 def _refuse_unshown_media(row: Fields, sample: Conversation) -> None:
