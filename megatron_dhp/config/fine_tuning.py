@@ -113,9 +113,11 @@ def _of_preference(given: _Given) -> Iterator[Refusal]:
                 "dpo_beta", given["dpo_beta"], "but {objective} is not dpo", "add {objective} dpo, or drop it"
             )
         return
+    reason = "but DPO would take its noise for a difference from the reference"
     if given["hidden_dropout"]:
-        reason = "but DPO would take its noise for a difference from the reference"
         yield Refusal("hidden_dropout", given["hidden_dropout"], reason, "give 0")
+    if given["moe_input_jitter_eps"]:
+        yield Refusal("moe_input_jitter_eps", given["moe_input_jitter_eps"], reason, "drop it")
     for name in ("moe_aux_loss_coeff", "moe_z_loss_coeff"):
         weights = given[name]
         if any(weights) if isinstance(weights, list) else weights:

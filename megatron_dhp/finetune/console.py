@@ -44,8 +44,8 @@ class Console:
     def let_through(self, pattern: str) -> None:
         """From now on, printed lines in which this is found are shown too."""
 
-    def keep_log(self, folder: str | None) -> Path | None:
-        """Starts the log in that folder, or else among the temporary files, and says where it is."""
+    def keep_log(self, folder: str | None, as_private_as: str) -> Path | None:
+        """Starts the log in that folder, or else among the temporary files, and says where it is. It shows a sample."""
         return None
 
     def last_words(self) -> str:
@@ -74,14 +74,16 @@ class QuietConsole(Console):
     def let_through(self, pattern: str) -> None:
         self._shown = re.compile(f"{self._shown.pattern}|{pattern}")
 
-    def keep_log(self, folder: str | None) -> Path:
+    def keep_log(self, folder: str | None, as_private_as: str) -> Path:
         path = _log_path(folder)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
-            with open(os.open(path, flags, 0o666 if folder else 0o600), "ab") as log:
+            data = os.stat(as_private_as)
+            with open(os.open(path, flags, _mode_like(data) if folder else 0o600), "ab") as log:
                 if not folder and os.fstat(log.fileno()).st_uid != os.getuid():
                     raise DHPError(f"{path} is another user's file: give --save a folder, or add --verbose.")
+                _hide_like(data, log.fileno())
                 with open(_STDOUT, "rb", closefd=False) as held:
                     held.seek(0)
                     shutil.copyfileobj(held, log)
@@ -170,6 +172,18 @@ def _log_path(folder: str | None) -> Path:
     rank, ranks_of_node = int(os.environ.get("RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     node = int(os.environ.get("GROUP_RANK", rank // ranks_of_node))
     return Path(folder, f"pretrain_vlm.node{node}.log" if node else "pretrain_vlm.log")
+
+
+def _mode_like(data: os.stat_result) -> int:
+    return 0o666 & ~(0 if data.st_mode & 0o004 else 0o006 if data.st_mode & 0o040 else 0o066)
+
+
+def _hide_like(data: os.stat_result, descriptor: int) -> None:
+    """For a log that was there before, or whose group is not the data's."""
+    log = os.fstat(descriptor)
+    allowed = _mode_like(data) if data.st_mode & 0o004 or log.st_gid == data.st_gid else 0o600
+    with contextlib.suppress(OSError):  # some network and object stores have no modes
+        os.fchmod(descriptor, log.st_mode & allowed)
 
 
 def _write_to_log(text: str) -> None:

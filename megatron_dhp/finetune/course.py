@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from megatron.core.optimizer import MegatronOptimizer
-from megatron.training import print_rank_0, training
+from megatron.training import checkpointing, print_rank_0, training
 from torch import Tensor
 
 from megatron_dhp.config.fine_tuning import DEFAULT_BETA
@@ -23,6 +23,7 @@ from megatron_dhp.finetune.checkpoints import Checkpoints
 from megatron_dhp.finetune.console import ITERATION_LINES, Console
 from megatron_dhp.finetune.header import header_lines
 from megatron_dhp.finetune.job import FineTuning
+from megatron_dhp.finetune.learning_rates import load_keeping_rates, refusing_other_rates
 from megatron_dhp.finetune.objectives import Preference, supervised_step
 from megatron_dhp.finetune.progress import Progress
 from megatron_dhp.finetune.schedule import last_step
@@ -30,7 +31,7 @@ from megatron_dhp.finetune.streams import InEpochs, Passes
 from megatron_dhp.hosts.megatron_lm.hooks import HOST
 from megatron_dhp.hosts.megatron_lm.run import MegatronRun
 from megatron_dhp.mcore import older_core
-from megatron_dhp.mcore.patching import bind
+from megatron_dhp.mcore.patching import bind, temporarily
 from megatron_dhp.models.export import export
 
 _Evaluation = tuple[dict[str, Tensor] | None, object, bool]  # the means, on the last stage; and whether time ran out
@@ -43,7 +44,7 @@ class Course:
     def __init__(self, args: argparse.Namespace, job: FineTuning, console: Console, *, shows_iterations: bool) -> None:
         """With `shows_iterations`, Megatron's line for each logged step takes the place of the progress."""
         self.job, self._args, self._console = job, args, console
-        self._log = console.keep_log(args.save)
+        self._log = console.keep_log(args.save, next(iter(job.sources.values())).corpus.most_private_file())
         self._draws_progress = console.shows_progress and not shows_iterations
         if shows_iterations:
             console.let_through(ITERATION_LINES)
@@ -56,6 +57,16 @@ class Course:
         self._split, self._is_best, self._has_begun = "valid", False, False
         self._progress: Progress | None = None
         self._checkpoints = self._open_checkpoints() if args.save and args.rank == 0 and not args.skip_train else None
+
+    def load(self, original: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+        """Megatron takes a model that no checkpoint fills to be random."""
+        start = f"the weights of {self._args.hf_model}" if self.job.stored else "random"
+
+        def reworded(line: object, *rest: Any, **options: Any) -> None:
+            print_rank_0(str(line).replace("start from random", f"start from {start}"), *rest, **options)
+
+        with temporarily(checkpointing, print_rank_0=reworded), refusing_other_rates(self._args.load):
+            return load_keeping_rates(original, *args, **kwargs)
 
     def train(self, original: Callable[..., object], *args: object, **kwargs: object) -> object:
         call = bind(original, args, kwargs).arguments
@@ -153,8 +164,9 @@ class Course:
         if self._has_begun:
             return
         self._has_begun, args, job = True, self._args, self.job
+        self._step = older_core.train_state().iteration  # that of a non-persistent checkpoint shows only now
         engine = _run().engine_for(model, supervised_step, optimizer)  # calibration has no pairs
-        self._show(*header_lines(args, job, engine, model, self._log))
+        self._show(*header_lines(args, job, engine, model, self._log, self._step))
         corpus = next(iter(job.sources.values())).corpus
         if args.rank == 0:
             first = int(corpus.order(0, 1, args.seed)[0])
@@ -171,6 +183,8 @@ class Course:
         def expect(corpus: Corpus, samples: np.ndarray) -> None:
             self._preference.expect(reference.of(corpus, samples))
 
+        if self._step:
+            reference.resume()
         place, batch = self._place(), self._args.global_batch_size
         to_train = range(place, place + (last_step() - self._step + bool(self._args.train_samples)) * batch, batch)
         reference.complete(engine, model, self.job.sources, to_train, self._console)

@@ -30,6 +30,7 @@ class _Split(NamedTuple):
 
 def set_evaluation_arguments(args: argparse.Namespace) -> None:
     """Evaluate only on data that was given for it. Megatron's defaults would hold samples out unasked."""
+    args.sft = False  # it names a dataset of Megatron's, and has older versions weigh a short batch like a whole one
     if args.data_path and args.valid_data_path and not (args.train_data_path or args.split):
         args.data_path, args.train_data_path = None, args.data_path  # Megatron takes only one of the two spellings
     if args.data_path and (args.train_data_path or args.valid_data_path or args.test_data_path):
@@ -82,6 +83,8 @@ def open_corpora(
         corpora[split] = opened[key]
         if (begin, end) != (0, 1):
             corpora[split] = opened[key].part(begin, end, f"the {split} share of --split {args.split}")
+        if split == "train" and args.epochs:
+            corpora[split] = InEpochs(corpora[split], args.global_batch_size, opened[key])
     if not corpora:
         raise DHPError("no data was given: name a file or folder of conversations with --data-path.")
     return corpora
@@ -94,8 +97,7 @@ def open_sources(
     sources: dict[str, WatchedSteps] = {}
     for split, corpus in corpora.items():
         if split == "train":
-            stream = InEpochs(corpus, args.global_batch_size) if args.epochs else corpus
-            sources[split] = WatchedSteps(stream, **reading_options(args))
+            sources[split] = WatchedSteps(corpus, **reading_options(args))
         else:
             batch = getattr(args, "eval_global_batch_size", None) or args.global_batch_size
             count = min(corpus.rows, most_batches * batch) if most_batches else corpus.rows
@@ -153,4 +155,5 @@ def _limit(args: argparse.Namespace, longest: int, shape: ModelShape) -> tuple[L
         return (loads <= budget) & (table.tokens <= longest)
 
     recomputing = " with every layer recomputed" if problem.most_recompute else ""
-    return fits, f"{degree} ranks at --dhp-max-tokens-per-rank {budget}{recomputing}, or {name}"
+    both = ", which must hold both sides of a pair, each with its prompt" if args.objective == "dpo" else ""
+    return fits, f"{degree} ranks at --dhp-max-tokens-per-rank {budget}{recomputing}{both}, or {name}"

@@ -21,14 +21,14 @@ _MOST_NOTES = 5
 
 
 def header_lines(
-    args: argparse.Namespace, job: FineTuning, engine: Engine, model: list[ModelChunk], log: Path | None
+    args: argparse.Namespace, job: FineTuning, engine: Engine, model: list[ModelChunk], log: Path | None, step: int
 ) -> list[str]:
-    """Every rank calls it."""
+    """Every rank calls it. The run goes on after `step`."""
     towers = [module for chunk in model for module in chunk.modules() if isinstance(module, VisionTower)]
     own = [(each.numel(), each.requires_grad) for tower in towers for each in tower.parameters()]
     in_tower = engine.communicators.largest([sum(n for n, _ in own), sum(n for n, learns in own if learns)])
     topics = [
-        ("model", f"{args.hf_model}, {_weights(job)}"),
+        ("model", f"{args.hf_model}, {_weights(job, step)}"),
         *([] if args.skip_train else [("trains", _parameters(args, job, *in_tower))]),
         *_data(job),
         *([] if args.skip_train else [("schedule", _schedule(args, job))]),
@@ -39,7 +39,9 @@ def header_lines(
     return [f"{topic:<11}{text}" for topic, text in topics]
 
 
-def _weights(job: FineTuning) -> str:
+def _weights(job: FineTuning, step: int) -> str:
+    if step > (job.loaded.step if job.loaded else 0):
+        return f"resumed from the non-persistent checkpoint of step {step}"
     base = "with its Hugging Face weights loaded" if job.stored else "with random weights (--random-init)"
     if job.loaded is None:
         return base

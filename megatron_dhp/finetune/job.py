@@ -26,6 +26,7 @@ from megatron_dhp.finetune.arguments import (
 from megatron_dhp.finetune.datasets import open_corpora, open_sources, set_evaluation_arguments
 from megatron_dhp.finetune.first_rank import rank_zero_first
 from megatron_dhp.finetune.learning_rates import mark_parts, own_rates
+from megatron_dhp.finetune.objectives import turn_off_dropout
 from megatron_dhp.finetune.origin import RunOrigin, refuse_another_model
 from megatron_dhp.finetune.reference import Reference
 from megatron_dhp.finetune.saved_split import LoadedCheckpoint
@@ -89,6 +90,8 @@ class FineTuning:
             add_adapters(model, self.lora, args.seed)
         if hasattr(model, "tower"):
             mark_parts(model.tower)
+            if self.reference:
+                turn_off_dropout(model.tower)
         return model
 
     def save_checkpoint(self, original: Callable[..., object], iteration: int, *args: object, **kwargs: object) -> None:

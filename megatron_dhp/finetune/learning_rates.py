@@ -1,11 +1,13 @@
 """Learning rates of their own for the vision encoder and the projector."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
 from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig, ParamKey
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from megatron_dhp.config.fine_tuning import FineTuningSettings
+from megatron_dhp.errors import DHPError
 from megatron_dhp.models.tower import VisionTower
 
 _Overrides = dict[ParamKey, dict[str, float]]
@@ -34,6 +36,20 @@ def with_own_rates(
             group = {"max_lr": rate, "min_lr": times * (config.min_lr or 0), "lr_mult": times}
             overrides[ParamKey(attr=f"is_dhp_{part}")] = group
     return overrides
+
+
+@contextmanager
+def refusing_other_rates(folder: str | None) -> Iterator[None]:
+    """Megatron finds a checkpoint's groups of parameters by their rates, and lists its keys if one is not there."""
+    try:
+        yield
+    except ValueError as error:
+        if "Could not find parameter group" not in str(error):
+            raise
+        raise DHPError(
+            f"--load {folder} was trained with another --lr or --min-lr, or with other parts frozen, which its "
+            "optimizer's state holds: resume with the same, or start a new run from it as --pretrained-checkpoint."
+        ) from error
 
 
 def load_keeping_rates(

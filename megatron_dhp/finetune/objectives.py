@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from megatron.core.rerun_state_machine import get_rerun_state_machine
 from megatron.training import get_args
-from torch import Tensor
+from torch import Tensor, nn
 
 from megatron_dhp.engine.model import ModelChunk, language_model_of
 from megatron_dhp.mcore.balance import BalanceLoss
@@ -54,6 +54,14 @@ def sums_by_sample(batch: DeviceBatch, losses: Tensor, samples: int) -> Tensor:
     values = torch.stack([-losses[0].float().masked_fill(mask == 0, 0), mask])
     of_row = upload(batch.sample_of_row.astype(np.int64) + 1, values.device)  # padding goes to a place of its own
     return values.new_zeros(2, 1 + samples).index_add(1, of_row, values)[:, 1:]
+
+
+def turn_off_dropout(tower: nn.Module) -> None:
+    """That which a checkpoint's config gives it. DPO would take its noise for a difference from the reference."""
+    for module in tower.modules():
+        for name in ("p",) if isinstance(module, nn.Dropout) else ("dropout", "attention_dropout"):
+            if isinstance(getattr(module, name, None), float):
+                setattr(module, name, 0.0)
 
 
 class Preference:

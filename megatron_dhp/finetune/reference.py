@@ -49,13 +49,19 @@ class Reference:
 
     def __init__(self, args: argparse.Namespace, stored: StoredWeights | None, loaded: LoadedCheckpoint | None) -> None:
         self._args, self._stored = args, stored
-        self._resumes = loaded is not None and loaded.resumes
+        self._resumes = False
         self._tables: dict[str, np.ndarray] = {}
         self._start = ""  # the fingerprint of the starting weights, if those are Hugging Face's
-        if self._resumes:
-            self._load(Path(args.load))
+        if loaded is not None and loaded.resumes:
+            self.resume()
         elif stored is not None and loaded is None:
             self._start = stored.fingerprint()
+
+    def resume(self) -> None:
+        """The model has been trained, so the reference is that of --load."""
+        if not self._resumes:
+            self._resumes = True
+            self._load(Path(self._args.load))
 
     def of(self, corpus: Corpus, samples: np.ndarray) -> np.ndarray:
         """float32: infinite where the sample could not be read."""

@@ -37,9 +37,10 @@ class _InBatches(Corpus):
 class InEpochs(_InBatches):
     """Each row once an epoch. Where a blend's weights say otherwise, an epoch is as many draws as there are rows."""
 
-    def __init__(self, corpus: Corpus, batch: int) -> None:
+    def __init__(self, corpus: Corpus, batch: int, whole: Corpus) -> None:
+        """`corpus` is a part of `whole`, or all of it. A part keeps the whole's weights, but its sizes are rounded."""
         super().__init__(corpus, corpus.rows, batch)
-        weight_of_row = np.divide(self._weights, self._lengths)
+        weight_of_row = np.divide(whole._weights, whole._lengths)
         self.is_weighted = not np.allclose(weight_of_row / weight_of_row[0], 1, rtol=1e-9, atol=0)
 
     def steps_of(self, epochs: float) -> int:

@@ -15,7 +15,7 @@ from megatron_dhp.finetune.console import Console
 from megatron_dhp.finetune.course import Course
 from megatron_dhp.finetune.help import USAGE
 from megatron_dhp.finetune.job import open_fine_tuning
-from megatron_dhp.finetune.learning_rates import load_keeping_rates, own_rates, with_own_rates
+from megatron_dhp.finetune.learning_rates import own_rates, with_own_rates
 from megatron_dhp.hosts.megatron_lm import hooks
 from megatron_dhp.hosts.megatron_lm.run import PlannedDataset
 from megatron_dhp.mcore import older_core
@@ -57,7 +57,7 @@ def pretrain(console: Console | None = None) -> None:
         [
             Hook("megatron.training.arguments:validate_args", validate_args, "reads the checkpoint's config"),
             Hook(f"{_TRAINING}:get_standard_config_overrides", set_rates, "gives the tower its rates", ("config",)),
-            Hook(f"{_TRAINING}:load_checkpoint", load_keeping_rates, "keeps them through a resume"),
+            Hook(f"{_TRAINING}:load_checkpoint", in_course(Course.load), "keeps them through a resume"),
             Hook(f"{_TRAINING}:train", in_course(Course.train), "says what will be trained", ("model", "optimizer")),
             Hook(f"{_TRAINING}:training_log", in_course(Course.log_step), "shows progress", ("learning_rate",)),
             Hook(f"{_TRAINING}:evaluate_and_print_results", in_course(Course.report_evaluation), "names the split"),

@@ -76,6 +76,7 @@ def test_epochs_validation_and_export_across_a_resume_on_other_ranks(checkpoint,
     extra += ["--keep-checkpoints", 1, "--encoder-lr", 1e-4, "--projector-lr", 3e-3]
     flags = without(flags_for(checkpoint(), data, log, *extra), "--train-iters")
 
+    data.chmod(0o600)
     quiet = without(flags, "--log-interval")
     console = console_of(3, [*quiet, "--epochs", "1.3", "--export-hf", str(tmp_path / "early")])
     assert len(console.splitlines()) < 25 and "Warning" not in console, console
@@ -84,6 +85,8 @@ def test_epochs_validation_and_export_across_a_resume_on_other_ranks(checkpoint,
     assert " consumed samples: " not in console
     whole_output = (saved / "pretrain_vlm.log").read_text()
     assert " consumed samples: " in whole_output and "are supervised" in whole_output and "step 4/4" in whole_output
+    assert "start from the weights of" in whole_output and "start from random" not in whole_output
+    assert not (saved / "pretrain_vlm.log").stat().st_mode & 0o077, "it shows a sample to those who cannot read it"
     losses = json.loads((saved / "dhp_checkpoints.json").read_text())["losses"]
     assert list(losses) == ["3", "4"] and losses["4"] == pytest.approx(
         loss_of_all(tmp_path / "early", held_out), rel=1e-5
@@ -110,6 +113,7 @@ def test_epochs_validation_and_export_across_a_resume_on_other_ranks(checkpoint,
         (["--export-hf", str(tmp_path / "tuned")], "is not an empty folder"),
     ):
         assert message in refusals(1, [*flags, "--epochs", "3", *changed], spies.no_group_may_exist)[0]
+    assert "was trained with another --lr" in refusals(1, [*flags, "--epochs", "3", "--lr", "2e-3"])[0]
 
 
 def test_the_best_step_is_kept_though_no_checkpoint_was_due(checkpoint, tmp_path):
@@ -126,9 +130,15 @@ def test_the_best_step_is_kept_though_no_checkpoint_was_due(checkpoint, tmp_path
     assert re.search(rf"best .*iter_000000{best}", console)
 
 
-def test_a_run_without_save_says_so_before_its_first_step(checkpoint, tmp_path):
-    flags = flags_for(checkpoint(), write_rows(tmp_path / "train.jsonl", 2), tmp_path / "log", steps=1)
-    console = console_of(1, without(flags, "--log-interval"))
+def test_an_epoch_of_a_blends_share_has_each_row_once_and_says_that_it_is_not_saved(checkpoint, tmp_path):
+    """The shares are rounded, so they are not as the files' sizes are."""
+    files = [write_rows(tmp_path / f"{count}.jsonl", count) for count in (2, 6, 14)]
+    extra = ["--data-path", *files, "--split", "70,30", "--eval-iters", 0, "--global-batch-size", 16, "--epochs", 1]
+    flags = flags_for(checkpoint(), files[0], tmp_path / "log", *extra)
+    console = console_of(1, without(flags, "--log-interval", "--train-iters"))
+    shares = [corpus_of(checkpoint(), file).sizes(range(count)) for file, count in zip(files, (1, 4, 10), strict=True)]
+    seen = [size[0] for size in json.loads((tmp_path / "log").read_text())["sizes"]]
+    assert sorted(seen) == sorted(np.concatenate(shares)[:, 0]) and "by weight" not in console
     os.unlink(re.search(r"^log +(.*)", console, re.MULTILINE)[1])
     assert console.index("there is no --save") < console.index("step 1/1")
 
@@ -143,7 +153,7 @@ def test_an_epoch_of_a_blend_has_each_row_once(checkpoint, tmp_path):
     files = [(None, str(write_rows(tmp_path / f"{count}.jsonl", count))) for count in (1, 48)]
     settings = DataSettings()
     corpus = open_corpus(files, load_processor(str(checkpoint()), settings), settings, progress=False)
-    epochs = InEpochs(corpus, 5)
+    epochs = InEpochs(corpus, 5, corpus)
     for epoch in range(3):
         batches = [epochs.order(5 * step, 5, 7) for step in range(10 * epoch, 10 * epoch + 10)]
         assert sorted(np.concatenate(batches)) == list(range(49)) and len(batches[-1]) == 4

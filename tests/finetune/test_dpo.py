@@ -1,7 +1,7 @@
 """DPO in Megatron's loop, against transformers' model beside a frozen copy of itself."""
 
 import copy
-import math
+import json
 import re
 import shutil
 from functools import partial
@@ -13,6 +13,7 @@ from torch.nn.functional import logsigmoid
 from megatron_dhp.data.corpus import open_corpus
 from megatron_dhp.data.processors import load_processor
 from megatron_dhp.data.settings import DataSettings
+from tests import ranks
 from tests.families.variants import write_variant
 from tests.finetune import spies
 from tests.finetune.jobs import (
@@ -23,11 +24,13 @@ from tests.finetune.jobs import (
     SEED,
     TP2,
     assert_same_training,
+    entry_point,
     flags_for,
     refusals,
     train,
 )
 from tests.finetune.reference import load_model, model_inputs
+from tests.finetune.test_lora import ALPHA, LORA, RANK, our_name
 from tests.finetune.test_plans import record, write_manifest
 
 PAIRS, BETA, RATE = 3, 0.2, 2e-4  # of a step
@@ -55,10 +58,14 @@ def pairs_in(folder, data):
     return open_corpus([(None, str(data))], load_processor(str(folder), settings), settings, progress=False)
 
 
-def plain_dpo(folder, data, steps, without=(), validates=False):
+def plain_dpo(folder, data, steps, without=(), validates=False, adapt=None, rate=RATE):
     """Each step's loss, gradient norm, margin and accuracy; with `validates`, then the loss of all pairs."""
     model, corpus = load_model(folder), pairs_in(folder, data)
-    frozen, optimizer = copy.deepcopy(model), torch.optim.Adam(model.parameters(), RATE, eps=ADAM_EPSILON)
+    frozen = copy.deepcopy(model)
+    if adapt:
+        adapt(model)
+    learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.Adam(learning, rate, eps=ADAM_EPSILON)
 
     def log_probability(scorer, index):
         inputs = model_inputs(corpus, index, model.config)
@@ -75,10 +82,10 @@ def plain_dpo(folder, data, steps, without=(), validates=False):
     results = []
     for step in range(steps):
         margins = margins_of([n for n in corpus.order(step * PAIRS, PAIRS, SEED).tolist() if n // 2 not in without])
-        for parameter in model.parameters():
+        for parameter in learning:
             parameter.grad = torch.zeros_like(parameter)
         (loss := -logsigmoid(margins).mean()).backward()
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()
+        norm = torch.nn.utils.clip_grad_norm_(learning, 1.0).item()
         optimizer.step()
         figures = {"margin": margins.mean().item(), "accuracy": (margins > 0).float().mean().item()}
         results.append({"loss": loss.item(), "grad_norm": norm, **figures})
@@ -141,13 +148,48 @@ def test_a_resume_never_takes_another_model_for_the_reference(checkpoint, pairs,
     assert "cannot read the run's reference" in refusals(1, flags("second", 3))[0]
 
 
+def note_adapters():
+    from megatron_dhp.finetune import job
+
+    def note(result, model, *args):
+        start.update({name: each.detach().clone() for name, each in model.adapters.named_parameters("adapters")})
+
+    start = {}
+    spies._around(job, "add_adapters", after=note)
+    return start
+
+
 def test_under_lora_the_reference_is_the_model_without_its_adapters(checkpoint, pairs, tmp_path):
-    extra = [*DPO, "--lora-rank", 4, "--lora-train-projector", "--lr", 1e-2, "--override-opt-param-scheduler"]
-    flags = partial(flags_for, checkpoint(), pairs, tmp_path / "log", *extra)
-    whole = train(1, flags(steps=2)).steps
-    assert whole[0]["loss"] == pytest.approx(math.log(2), rel=1e-4) and abs(whole[1]["loss"] - math.log(2)) > 1e-2
-    train(1, flags("--save", tmp_path / "saved", steps=1))
-    assert_same_training(train(1, flags("--load", tmp_path / "saved", steps=2)).steps, whole)
+    peft = pytest.importorskip("peft")
+    extra = [*DPO, *LORA, "--lora-targets", "q_proj", "down_proj", "--lora-train-projector", "--lr", 1e-3]
+    flags = partial(flags_for, checkpoint(), pairs, tmp_path / "log", *extra, "--override-opt-param-scheduler")
+    (start,) = train(1, flags("--save", tmp_path / "saved", steps=1), note_adapters).values
+
+    def adapt(model):
+        targets = ["q_proj", "down_proj"]
+        peft.inject_adapter_in_model(peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules=targets), model)
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_("lora_" in name or "merger" in name)
+            if "lora_A" in name:
+                parameter.data.copy_(start[our_name(name)])
+
+    resumed = train(1, flags("--load", tmp_path / "saved", steps=3))
+    assert "reference 2/2" in resumed.output
+    assert_same_training(resumed.steps, plain_dpo(checkpoint(), pairs, 3, adapt=adapt, rate=1e-3)[0])
+
+
+def test_neither_a_towers_dropout_nor_a_non_persistent_checkpoint_moves_the_reference(checkpoint, pairs, tmp_path):
+    model, saved = shutil.copytree(checkpoint("internvl"), tmp_path / "model"), tmp_path / "saved"
+    config = json.loads((model / "config.json").read_text())
+    config["vision_config"].update(hidden_dropout_prob=0.3, attention_dropout=0.3, projection_dropout=0.3)
+    (model / "config.json").write_text(json.dumps(config))
+    extra = ["--non-persistent-ckpt-type", "global", "--non-persistent-save-interval", 1, "--save", saved]
+    flags = flags_for(model, pairs, tmp_path / "log", *DPO, *extra, "--load", saved, steps=2)
+    ranks.launch(entry_point, 1, [*flags, "--exit-interval", "1"], timeout=120)
+    assert not list(saved.glob("iter_*"))
+    resumed = train(1, flags)
+    assert "resumed from the non-persistent checkpoint of step 1" in resumed.output
+    assert_same_training(resumed.steps, plain_dpo(model, pairs, 2)[0])
 
 
 def test_a_pair_whose_media_broke_has_no_loss(checkpoint, manifest, tmp_path):

@@ -86,7 +86,7 @@ def observe(start, *others):
     from megatron.core.utils import unwrap_model
     from megatron.training import training
 
-    from megatron_dhp.finetune import training as ours
+    from megatron_dhp.finetune import job
 
     seen = {
         "own start": {},
@@ -118,7 +118,7 @@ def observe(start, *others):
         seen["optimized"] = sum(p.numel() for group in optimizer.param_groups for p in group["params"])
         return result
 
-    spies._around(ours, "add_adapters", after=replace_start)
+    spies._around(job, "add_adapters", after=replace_start)
     spies._around(training, "finalize_model_grads", after=note_gradients)
     training.train_step = first_step
     return seen
