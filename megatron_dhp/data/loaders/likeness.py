@@ -21,6 +21,7 @@ from megatron_dhp.planner.prefixes import Marks, shortest_prefix
 
 # (rows, their checksum) for each power of two that a prefix worth sharing may be rounded down to.
 Opening: TypeAlias = tuple[tuple[int, int], ...]
+_Hashed: TypeAlias = dict[Hashable, tuple[torch.Tensor, bytes]]  # frames and their digests, by memory
 _GLANCED_VALUES = 1021  # of the first frame
 
 
@@ -44,7 +45,7 @@ def gather_marks(
     counts = Counter(entry for opening in openings for entry in opening)
     if not (alike := {number for number, opening in enumerate(openings) if any(counts[each] > 1 for each in opening)}):
         return {}
-    known: dict[Hashable, bytes] = {}
+    known: _Hashed = {}
     found: dict[int, Marks] | str
     try:
         found = {
@@ -62,16 +63,15 @@ def gather_marks(
     return marks
 
 
-def _identity(sample: LoadedSample, known: dict[Hashable, bytes], frame: int) -> bytes:
+def _identity(sample: LoadedSample, known: _Hashed, frame: int) -> bytes:
     """The answers to one prompt often hold the very same memory, which is then hashed once."""
     pixels = torch.as_tensor(sample.pixels[frame])
     form = f"{pixels.dtype} {list(pixels.shape)}"
-    # Any other memory may be freed, and its address used again.
-    lasting = isinstance(sample.pixels[frame], torch.Tensor)
     memory = (pixels.device, pixels.data_ptr(), pixels.stride(), form)
-    if not lasting or memory not in known:
-        known[memory] = form.encode() + hashlib.sha256(_bytes_of(pixels).data).digest()
-    return known[memory]
+    if memory not in known:
+        # The tensor is kept: one that is made on demand would be freed, and another would get its address.
+        known[memory] = pixels, form.encode() + hashlib.sha256(_bytes_of(pixels).data).digest()
+    return known[memory][1]
 
 
 def _bytes_of(values: torch.Tensor) -> np.ndarray:

@@ -67,5 +67,23 @@ def test_a_sample_without_any_loss_keeps_a_row():
     assert prefixes(sample(answer=0), sample(answer=0)) == [Prefix((0, 1), 121, 90, 360)]
 
 
+class DecodedOnDemand:
+    """Its frames are freed once they are read, so the next may lie at the same address."""
+
+    def __init__(self, brightness):
+        self.brightness = brightness
+
+    def __len__(self):
+        return len(FRAMES)
+
+    def __getitem__(self, frame):
+        return torch.full((60, 60), self.brightness * frame)
+
+
+def test_frames_that_are_made_on_demand_are_told_apart():
+    videos = [replace(sample(), pixels=DecodedOnDemand(brightness)) for brightness in range(16)]
+    assert prefixes(*videos) == [Prefix(tuple(range(16)), 35, 30, 120)]
+
+
 def test_samples_that_begin_differently_cost_no_message():
     assert not prefixes(sample(), sample(tokens=3), sample(pixels=PIXELS.flip(0)), gathered=pytest.fail)
