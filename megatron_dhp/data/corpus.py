@@ -73,7 +73,7 @@ class Corpus:
         """uint64 [n], from the index alone: a filter for samples that may share a prefix. 0 shares with none.
 
         Samples of one key have the same tokens and frames up to the end of their first medium. Where none comes before
-        the first answer, they have the same first 128 tokens, or the same shorter prompt. None of that is supervised.
+        the first answer, they have the same first 128 tokens or more, or the same shorter prompt, all unsupervised.
         """
         keys = np.empty(np.size(indices), np.uint64)
         for selection, places, rows in self._find_all(indices):

@@ -30,6 +30,18 @@ def test_which_openings_are_the_same(tmp_path, qwen):
     assert all(keys) and document == short == 0
 
 
+def test_a_system_prompt_that_is_too_short_to_share_makes_no_samples_alike(tmp_path, qwen):
+    system, text = "Be brief. " * 20, "A long story. " * 2000
+    records = [
+        chat(first + text + question, "So.", system=system)
+        for first, question in [("1", "Why?"), ("1", "And who?"), ("2", "Why?")]
+    ]
+    corpus = corpus_of(tmp_path, [*records, chat("Why?", text, system=system)], qwen)
+    one, same_text, other_text, long_answer = corpus.opening_keys(range(4)).tolist()
+    assert (corpus.sample(0).tokens[:128] == corpus.sample(2).tokens[:128]).all()
+    assert 0 != one == same_text != other_text and long_answer == 0
+
+
 def test_thinning_changes_the_opening(tmp_path, qwen):
     write_video(tmp_path / "clip.mp4", 100)
     records = [llava("<video>Why?", answer, video="clip.mp4") for answer in ("A.", "B.", "Long. " * 10)]

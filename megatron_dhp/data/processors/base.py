@@ -22,13 +22,14 @@ from megatron_dhp.data.processors.tokenizer import Tokenizer, any_of
 from megatron_dhp.data.settings import DataSettings
 from megatron_dhp.errors import DHPError
 from megatron_dhp.hf_checkpoint import Checkpoint
+from megatron_dhp.planner.prefixes import shortest_prefix
 from megatron_dhp.planner.sizes import SampleSize
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
 
 _HALF_A_PAIR = re.compile("[\ud800-\udfff]")
-_SHORTEST_OPENING, _LONGEST_OPENING = 16, 128  # tokens
+_SHORTEST_OPENING, _USUAL_OPENING = 16, 128  # tokens
 
 
 class Draft(NamedTuple):
@@ -45,6 +46,14 @@ class Draft(NamedTuple):
 class Measured(NamedTuple):
     size: SampleSize
     opening: list[int]  # its first tokens, before any supervised one; empty if they are too few to be worth sharing
+
+
+def _opening_length(prompt: int, tokens: int) -> int:
+    """Every rank tokenises the samples whose openings agree. So a system prompt too short to share is not enough."""
+    if prompt < _SHORTEST_OPENING or max(prompt, _USUAL_OPENING) < shortest_prefix(tokens):
+        return 0
+    rounded_down = 1 << (shortest_prefix(prompt).bit_length() - 1)  # alike for all questions on one long text
+    return min(prompt, max(_USUAL_OPENING, rounded_down))
 
 
 class Processor:
@@ -118,8 +127,7 @@ class Processor:
             tokens = draft.leading_tokens + len(marks) + draft.other_tokens
             targets = marks if draft.leading_tokens else marks[1:]  # nothing predicts the first token
             size = SampleSize(tokens, draft.vision_tokens, draft.patches, int(np.count_nonzero(targets)))
-            opening = min(int(marks.argmax()), _LONGEST_OPENING)
-            measured.append(Measured(size, encoding.ids[:opening] if opening >= _SHORTEST_OPENING else []))
+            measured.append(Measured(size, encoding.ids[: _opening_length(int(marks.argmax()), len(marks))]))
         return measured
 
     def describe(
