@@ -21,6 +21,7 @@ from megatron_dhp.engine.step_log import StepLog, StepRecord
 from megatron_dhp.errors import DHPError
 from megatron_dhp.mcore.device_batch import DeviceBatch
 from megatron_dhp.mcore.patching import Patches
+from megatron_dhp.mcore.prefixes import guard_terms_around_decoder
 from megatron_dhp.planner import ModelShape
 from megatron_dhp.runtime.device import synchronize
 from megatron_dhp.runtime.groups import RankPool
@@ -163,4 +164,6 @@ def _loss(
             f"the loss function returned {len(result)} values, so a token's weight would depend on the plan. Return "
             "three: the loss summed over this rank's tokens, their count, and {name: tensor([sum, count])}."
         )
+    if batch.on_host.layout.follows and not kwargs.get("non_loss_data"):
+        guard_terms_around_decoder(result[0])
     return result
