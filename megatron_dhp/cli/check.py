@@ -144,7 +144,7 @@ def _parser() -> argparse.ArgumentParser:
         megatron.add_argument(f"--{name}", action="store_true")
     megatron.add_argument("--reset-attention-mask", action="store_true")
     megatron.add_argument("--moe-aux-loss-coeff", nargs="+", type=float, metavar="WEIGHT")
-    for name in ("hidden-dropout", "moe-z-loss-coeff"):
+    for name in ("hidden-dropout", "moe-z-loss-coeff", "moe-input-jitter-eps"):
         megatron.add_argument(f"--{name}", type=float, metavar="VALUE")
     megatron.add_argument("--step-batch-size-schedule", metavar="SCHEDULE")
     megatron.add_argument("--skip-train", action="store_true")

@@ -11,6 +11,8 @@ from megatron_dhp.finetune.streams import InEpochs, Passes, WatchedSteps
 
 def require_schedule(args: argparse.Namespace) -> None:
     if args.skip_train:
+        if args.train_iters is None and args.train_samples is None:
+            args.train_iters = 1  # Megatron counts the training's samples even so
         return
     if args.lr is None:
         raise DHPError("--lr is missing: give a learning rate, such as 1e-5.")

@@ -20,6 +20,7 @@ from megatron_dhp.cli import main
         ("--export-hf out --ckpt-format torch", "cannot read"),
         ("--dpo-beta 0.1", "--objective is not dpo"),
         ("--objective dpo --hidden-dropout 0.1", "difference from the reference"),
+        ("--objective dpo --moe-input-jitter-eps 0.1", "difference from the reference"),
         ("--objective dpo --moe-aux-loss-coeff 0.01", "counts by tokens"),
     ],
 )

@@ -129,6 +129,11 @@ def test_the_best_step_is_kept_though_no_checkpoint_was_due(checkpoint, tmp_path
     assert sorted(int(path.name[5:]) for path in (tmp_path / "tuned-checkpoints").glob("iter_*")) == [best, 8]
     assert re.search(rf"best .*iter_000000{best}", console)
 
+    alone = ["--valid-data-path", held_out, "--skip-train", "--load", tmp_path / "tuned-checkpoints"]
+    flags = flags_for(checkpoint(), data, tmp_path / "log", *alone, "--ckpt-step", best)
+    console = console_of(1, without(flags, "--train-iters", "--lr"))
+    assert f"validation after step {best} | loss {min(losses):.4f}" in console
+
 
 def test_an_epoch_of_a_blends_share_has_each_row_once_and_says_that_it_is_not_saved(checkpoint, tmp_path):
     """The shares are rounded, so they are not as the files' sizes are."""
