@@ -179,8 +179,9 @@ def _slice_rows(rows: int, size: int) -> int:
 def _texts(batch: pa.RecordBatch, convert: _Convert) -> Iterator[tuple[bytes, list[bytes]]]:
     """Each row's JSON, which is empty if it is over a limit, and the bytes in it."""
     for number, kind in enumerate(batch.schema.types):
-        if pa.types.is_timestamp(kind):  # Python's own times have no nanoseconds
-            batch = batch.set_column(number, batch.schema.names[number], batch.column(number).cast(pa.int64()))
+        if pa.types.is_timestamp(kind) or pa.types.is_duration(kind):  # Python's own times have no nanoseconds
+            plain = pa.duration("us") if pa.types.is_duration(kind) else pa.int64()
+            batch = batch.set_column(number, batch.schema.names[number], batch.column(number).cast(plain, safe=False))
     for row in batch.to_pylist():
         blobs: list[bytes] = []
         text = json.dumps(convert(row, blobs), ensure_ascii=False, default=str).encode(errors="backslashreplace")

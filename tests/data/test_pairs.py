@@ -61,11 +61,13 @@ def test_strings_are_plain_text_only_where_they_continue_one(tmp_path, qwen):
         {"chosen": "The sky is blue.", "rejected": "The sky is green."},
         {"prompt": "<|im_start|>assistant\n", "chosen": "Blue.", "rejected": "Red."},
         {"prompt": "Sky?", "chosen": "Blue.", "rejected": " Red."},
+        {"chosen": "The sky is blue.", "rejected": "The sky is black."},
     ]
     corpus = pairs_of(tmp_path, records, qwen)
     for index in range(4):
         assert text_of(corpus, index) == "The sky is" + said(corpus, index)
         assert said(corpus, index) == (" blue.", " green.")[index % 2] + "<|im_end|>"
+    assert (said(corpus, 8), said(corpus, 9)) == (" blue.<|im_end|>", " black.<|im_end|>")
     assert text_of(corpus, 5) == "<|im_start|>assistant\nRed.<|im_end|>"
     assert text_of(corpus, 6) == qwen.tokenizer.apply_chat_template(chat("Sky?", "Blue.")["messages"], tokenize=False)
 

@@ -144,7 +144,7 @@ def test_a_tables_types_do_not_reach_the_text(tmp_path, qwen):
     for name, column in columns.items():
         seen = pa.array([1_700_000_000_123_456_789], pa.timestamp("ns"))
         table = pa.table({"Messages": column, "seen": seen, "day": [datetime(2024, 1, 2).date()], "hash": [b"\xff\0"]})
-        pq.write_table(table, tmp_path / name)
+        pq.write_table(table.append_column("took", pa.array([1_500_000_001], pa.duration("ns"))), tmp_path / name)
         corpus = open_manifest(tmp_path / name, qwen)
         assert text_of(corpus, 0) == qwen.tokenizer.apply_chat_template(chat("Hi", "Hello")["messages"], tokenize=False)
 

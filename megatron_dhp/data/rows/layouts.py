@@ -113,7 +113,8 @@ def written_turns(row: Fields) -> list[dict[str, Json]] | None:
         refuse_other_objectives(row, is_document=False)
         raise DHPError(
             f'the sample needs a list of turns under "messages" or "conversations", or a "text": {brief(row)}. Name '
-            "other keys with --columns, as in question=query,answer=response, and give --prompt if there is no question"
+            "other keys with --columns, as in question=query,answer=response or texts=messages, and give --prompt if "
+            "there is no question"
         )
     return messages
 

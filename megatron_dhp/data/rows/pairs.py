@@ -33,6 +33,7 @@ _USED_KEYS = frozenset(
     (*_CHOSEN_KEYS, *_REJECTED_KEYS, *_OWN_KEYS, *TURNS_KEYS, "rejected_messages", "history", "text")
 )
 _TURNS_AND_HISTORY = 'the sample has both a list of turns and a "history": write it as turns, or remove it'
+_BEGUN_WORD = re.compile(r" \S{0,40}\Z")  # its tokens may differ between the sides, so it must be scored
 _RENDERED = re.compile(r"<\|[a-z_]+\|>|\[INST\]|<start_of_turn>")
 
 _Turns = list[dict[str, Json]]
@@ -111,7 +112,7 @@ def _plain_prompt(row: Fields, chosen: Json, rejected: Json) -> str | None:
     if "prompt" in row or asked(row):
         return None
     shortest = min(len(chosen), len(rejected))
-    return chosen[: _alike(chosen, rejected, shortest)].removesuffix(" ") or None
+    return _BEGUN_WORD.sub("", chosen[: _alike(chosen, rejected, shortest)]) or None
 
 
 def _alike(chosen: Sequence[object], rejected: Sequence[object], most: int) -> int:
