@@ -30,5 +30,9 @@ if [[ $(python_version python) != 3.1[01] ]]; then # Bridge and the newer cores 
     export MEGATRON_DHP_CORES=$VENV/cores MEGATRON_DHP_OLD_CORE=$VENV/cores/$OLDEST_CORE
     export MEGATRON_DHP_BRIDGE_SITE=$VENV/bridge
 fi
+if [[ $(python_version python) == 3.12 ]]; then # the only one that both verl and its Bridge take
+    side_install verl "$(cat tests/hosts/verl/requirements.txt)"
+    export MEGATRON_DHP_VERL_SITE=$VENV/verl
+fi
 
 exec python -m pytest --numprocesses 2 --dist loadfile "$@"

@@ -43,9 +43,8 @@ class PlannedModel:
     ) -> None:
         self.last_pass: dict[str, float] = {}  # its plan and times, by the names of the training log
         self._name, self._engine, self._model, self._outputs, self._axes = name, engine, model, outputs, position_axes
-        self._job, self._scoring, self._schedule = engine.communicators, scoring_planner(engine), model.schedule()
-        if scored is not None:
-            self._scoring = replace(self._scoring, problem=replace(self._scoring.problem, max_tokens_per_rank=scored))
+        self._job, self._schedule = engine.communicators, model.schedule()
+        self._scoring = scoring_planner(engine, scored)
         self._place = Place(engine.planner.position, language_model_of(model.chunks[-1]).post_process)
         self._first, self._steps = language_model_of(model.chunks[0]), 0
 

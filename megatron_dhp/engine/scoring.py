@@ -7,6 +7,6 @@ from megatron_dhp.engine.step import Engine
 from megatron_dhp.planner.forward_only import forward_only_problem
 
 
-def scoring_planner(engine: Engine) -> StepPlanner:
-    """It can place whatever the engine's own planner can."""
-    return replace(engine.planner, problem=forward_only_problem(engine.planner.problem, engine.shape))
+def scoring_planner(engine: Engine, tokens: int | None = None) -> StepPlanner:
+    """It can place whatever the engine's own planner can, unless `tokens` is a smaller budget."""
+    return replace(engine.planner, problem=forward_only_problem(engine.planner.problem, engine.shape, tokens))

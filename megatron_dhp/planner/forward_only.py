@@ -10,9 +10,14 @@ from megatron_dhp.planner.shapes import ModelShape
 _MOST_VALUES = 2**31  # in one tensor, past which some kernels' indices overflow
 
 
-def forward_only_problem(problem: Problem, shape: ModelShape) -> Problem:
-    """Forward's share of the costs, and a budget for the same bytes. Whatever fits `problem` fits this one."""
+def forward_only_problem(problem: Problem, shape: ModelShape, tokens: int | None = None) -> Problem:
+    """Forward's share of the costs, and a budget for the same bytes. Whatever fits `problem` fits this one.
+
+    Given a budget of `tokens`, it has that, and counts them as training does.
+    """
     cost = _forward_cost(problem.cost, shape)
+    if tokens is not None:
+        return replace(problem, cost=cost, max_tokens_per_rank=tokens)
     split = shape.tensor_parallel == 1 or problem.pack_multiple > 1
     training = Activations(shape, problem.stage_layers, problem.virtual_stages, problem.micro_batch_multiple, split)
     passing = forward_only_activations(shape, sequence_parallel=split)

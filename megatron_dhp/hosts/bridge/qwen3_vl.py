@@ -100,7 +100,8 @@ def recompute_tower(
         recomputed = config.recompute_method == "uniform" or number < config.recompute_num_layers
         hidden = tensor_parallel.checkpoint(run, False, hidden) if recomputed else run(hidden)
         if number in block.deepstack_visual_indexes:
-            deepstack.append(block.deepstack_merger_list[block.deepstack_visual_indexes.index(number)](hidden))
+            merger = block.deepstack_merger_list[block.deepstack_visual_indexes.index(number)]
+            deepstack.append(merger(hidden.clone()))  # under verl, the next layer's backward frees its input
     return hidden, deepstack
 
 
