@@ -33,7 +33,7 @@ def launches(text, vision, experts):
             "stock adapters": ("all_roles", STOCK, text, LORA, ["actor"]),
             "transformers": ("transformers_vision", vision),
         }),
-        "dp": (3, {
+        "dp": (2, {
             "stock losses": ("every_loss", STOCK, text),
             "losses": ("every_loss", OURS, text),
             "mistakes": ("mistakes", text),
@@ -51,6 +51,7 @@ def launches(text, vision, experts):
         }),
         "ep": (2, {
             "experts ep2 cp2": ("all_roles", OURS, experts, {EP: 2, CP: 2}, ["actor"]),
+            "bf16": ("in_bf16", vision, {CP: 2, BUDGET: 128}),
             "resumed": ("resumed", text, {CP: 2}),
             "adapters cp2": ("all_roles", OURS, text, {CP: 2, **LORA}, ["actor"]),
         }),

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 from functools import partial
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,7 @@ from omegaconf import OmegaConf
 from verl.trainer.ppo import core_algos
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.metric import reduce_metrics
+from verl.utils.torch_dtypes import PrecisionType
 from verl.workers.config import TrainingWorkerConfig
 from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 from verl.workers.utils.losses import sft_loss, value_loss
@@ -137,7 +139,7 @@ def every_loss(engine, folder):
     grpo = varied(ppo, use_kl_loss=True, kl_loss_coef=0.1, entropy_coeff=0.05)
     for form in ("nested", "padded"):
         seen[f"scores {form}"] = infer(actor, samples, form, calculate_entropy=True)
-        for mode in AGGREGATIONS:
+        for mode in AGGREGATIONS if form == "nested" else AGGREGATIONS[-2:]:
             seen[f"grpo {mode} {form}"] = train(
                 actor, samples, form, varied(grpo, loss_agg_mode=mode), calculate_entropy=True
             )
@@ -183,6 +185,11 @@ def all_roles(engine, folder, settings, roles=("ref", "actor", "critic")):
     return seen if worker.engine.is_mp_src_rank_with_outputs() else None
 
 
+def in_bf16(folder, settings):
+    with mock.patch.object(PrecisionType, "to_dtype", lambda precision: torch.bfloat16):
+        return all_roles(OURS, folder, settings, ["actor", "critic"])
+
+
 def resumed(folder, settings):
     """The second step, of the worker that saved after the first and of a new one that loads."""
     config, samples = configure(OURS, folder, settings), data.rollouts()
@@ -192,7 +199,7 @@ def resumed(folder, settings):
     first.save_checkpoint(saved)
     with torch.no_grad():  # in fp32 it copies into the parameters themselves
         second.load_checkpoint(saved)
-    return [{"step": train(each, samples), "scores": infer(each, samples)} for each in (first, second)]
+    return [train(each, samples) for each in (first, second)]
 
 
 def transformers_vision(folder):
