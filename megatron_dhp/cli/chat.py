@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Sequence
 
 from megatron_dhp.cli._data import add_data, add_rows, choose, open_data, parse_rows
+from megatron_dhp.config.refusals import flag
 from megatron_dhp.data.escapes import printable
 from megatron_dhp.errors import DHPError
 
@@ -15,7 +16,7 @@ def main(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="megatron-dhp chat",
         description="Run a model on some rows, and show its last answer to each beside the row's own. It decodes "
-        "greedily, on one device. Give the data flags that training had, and it sees the same frames.",
+        "greedily, on one device. An export sees images and videos as it did in training, unless flags say otherwise.",
     )
     parser.add_argument("model", metavar="MODEL", help="an exported model or adapter, or any Hugging Face checkpoint")
     add_rows(parser)
@@ -26,9 +27,14 @@ def main(argv: Sequence[str]) -> int:
     if arguments.max_new_tokens < 1:
         raise DHPError(f"--max-new-tokens is {arguments.max_new_tokens}: give a number above 0")
 
-    from megatron_dhp.tools.chat import Answerer, find_model, question_of  # loads torch
+    from megatron_dhp.tools.chat import Answerer, find_model, question_of, trained_sampling  # loads torch
 
     base, adapter = find_model(arguments.model, arguments.hf_model)
+    if noted := {
+        key: value for key, value in trained_sampling(arguments.model).items() if vars(arguments)[key] is None
+    }:
+        vars(arguments).update(noted)
+        print("as in training:", *(f"{flag(key)} {value}" for key, value in noted.items()), end="\n\n", flush=True)
     corpus = open_data(arguments, base)
     chosen = choose(corpus, rows)
     answerer, same = Answerer(base, adapter), 0

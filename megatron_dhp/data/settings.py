@@ -59,6 +59,11 @@ class DataSettings(FlagSettings):
         _Processes | None, Help("processes that build an index (default: one a core, up to 32)", "N")
     ] = None
 
+    def sampling(self) -> dict[str, float]:
+        """The settings for images and videos that were given."""
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        return {name: value for name, value in given.items() if name.startswith(("image_", "video_"))}
+
 
 def add_data_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
     DataSettings.add_flags(

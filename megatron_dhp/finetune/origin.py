@@ -6,6 +6,7 @@ from pathlib import Path
 
 from megatron.training.checkpointing import checkpoint_exists
 
+from megatron_dhp.data.settings import DataSettings
 from megatron_dhp.errors import DHPError
 from megatron_dhp.models.adapter import LoRA
 from megatron_dhp.models.description import ModelDescription
@@ -67,6 +68,7 @@ class RunOrigin:
         model = str(Path(args.hf_model).resolve()) if Path(args.hf_model).is_dir() else args.hf_model
         self._own = Origin(model, data, description.megatron_arguments(), args.seed, lora=lora, objective=objective)
         self._own = replace(self._own, epoch_batch=epoch_batch, own_rates=own_rates or {})
+        self._own = replace(self._own, sampling=DataSettings.from_arguments(args).sampling())
         self._resumed_step = resumed_step
         self._load, self._may_restart = args.load, args.restart_data
         trains = not args.skip_train and not args.dhp_calibrate_only

@@ -1,5 +1,6 @@
 """Writes a trained Megatron checkpoint as a Hugging Face one, in a folder that is fit to publish."""
 
+import json
 import os
 import re
 import shutil
@@ -16,6 +17,7 @@ from megatron_dhp.errors import DHPError
 from megatron_dhp.models.adapter_export import PEFT_CONFIG, TrainedAdapters, holds_adapters
 from megatron_dhp.models.description import HEAD, ModelDescription
 from megatron_dhp.models.megatron_checkpoint import read_parameters
+from megatron_dhp.models.origin import Origin
 from megatron_dhp.models.sources import as_in_source
 from megatron_dhp.models.weights import split_parameter
 from megatron_dhp.outputs import write_failure
@@ -36,13 +38,14 @@ _LICENCE = re.compile(
     re.IGNORECASE,
 )
 _CONFIG = "config.json"
+SAMPLING_NOTE = "dhp_sampling.json"
 
 
 def export(checkpoint: Path, source: str, output: Path, dtype: torch.dtype | None = None) -> int:
     """Write the model and return its number of tensors. `source` gives the config, tokenizer and processor."""
     with _new_folder(output) as draft:
         description = ModelDescription.load(source)
-        copies, parameters = _files_to_copy(description), read_parameters(checkpoint)
+        copies, parameters = _files_to_copy(description) | _sampling_note(checkpoint), read_parameters(checkpoint)
         if holds_adapters(parameters):
             adapters = TrainedAdapters(parameters, description, checkpoint)
             description, tensors = adapters.description, adapters.merged(dtype)
@@ -71,7 +74,7 @@ def export_adapter(
     """Write a LoRA run's adapters for peft. A base that is a folder on this machine is named only if asked."""
     with _new_folder(output) as draft:
         description = ModelDescription.load(source)
-        copies, parameters = _files_to_copy(description), read_parameters(checkpoint)
+        copies, parameters = _files_to_copy(description) | _sampling_note(checkpoint), read_parameters(checkpoint)
         if not holds_adapters(parameters):
             raise DHPError(f"{checkpoint} was trained without --lora-rank, so it has no adapter: drop --adapter.")
         base_name = source if names_source or description.checkpoint.on_hub else None
@@ -105,6 +108,12 @@ def _files_to_copy(description: ModelDescription) -> dict[Path, bytes]:
         return {file.relative_to(folder): file.read_bytes() for file in files if not file.is_dir()}
     except OSError as error:
         raise DHPError(f"cannot read {error.filename}: {error.strerror}; give a whole copy as --hf-model") from None
+
+
+def _sampling_note(checkpoint: Path) -> dict[Path, bytes]:
+    """How the run sampled its media, where that was not as the starting model's processor does."""
+    origin = Origin.load(checkpoint.absolute().parent)
+    return {Path(SAMPLING_NOTE): json.dumps(origin.sampling, indent=2).encode()} if origin and origin.sampling else {}
 
 
 def _assemble(description: ModelDescription, tensors: dict[str, Tensor], checkpoint: Path) -> "PreTrainedModel":

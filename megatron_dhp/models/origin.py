@@ -28,6 +28,7 @@ class Origin:
     epoch_batch: int | None = None  # the batch size, if the run counts in epochs
     own_rates: dict[str, float] = field(default_factory=dict)  # the learning rates of parts of the tower
     objective: str = "sft"
+    sampling: dict[str, float] = field(default_factory=dict)  # the flags for images and videos, for an export
 
     def save(self, folder: Path) -> None:
         with write_output(folder / _FILE, OWN_FILE) as file:
@@ -43,7 +44,7 @@ class Origin:
             raise DHPError(f"{path} is not of version 1 or {_VERSION}: upgrade megatron-dhp, or delete the file.")
         kinds: dict[str, object] = {"hf_model": str, "data": str | None, "dimensions": dict, "seed": int | None}
         kinds |= {"data_start": int, "lora": LoRA | None, "data_step": int, "epoch_batch": int | None}
-        kinds |= {"own_rates": dict[str, float], "objective": str}
+        kinds |= {"own_rates": dict[str, float], "objective": str, "sampling": dict[str, int | float]}
         note = {"hf_model": None, **note}
         values: dict[str, Any] = {key: convert(kinds[key], note[key], key, str(path)) for key in kinds if key in note}
         return cls(**values)

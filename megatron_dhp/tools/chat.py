@@ -12,10 +12,12 @@ import torch
 from megatron_dhp.batch.sample import Sample
 from megatron_dhp.data.corpus import Corpus
 from megatron_dhp.data.marked import pieces_of
+from megatron_dhp.data.settings import DataSettings
 from megatron_dhp.errors import DHPError
 from megatron_dhp.files import load_json
 from megatron_dhp.models.adapter_export import PEFT_CONFIG, PEFT_WEIGHTS
 from megatron_dhp.models.description import ModelDescription
+from megatron_dhp.models.export import SAMPLING_NOTE
 from megatron_dhp.runtime.device import accelerator
 
 
@@ -45,6 +47,17 @@ def find_model(model: str, base: str | None) -> tuple[str, str | None]:
     if importlib.util.find_spec("peft") is None:
         raise DHPError("an adapter needs peft: pip install peft, or export the merged model")
     return os.path.expanduser(base), model
+
+
+def trained_sampling(model: str) -> dict[str, float]:
+    """The settings for images and videos that an export was trained with."""
+    if not os.path.isfile(path := os.path.join(os.path.expanduser(model), SAMPLING_NOTE)):
+        return {}
+    note = load_json(path)
+    try:
+        return DataSettings(**note).sampling()
+    except (TypeError, DHPError):
+        raise DHPError(f"{path} does not hold the sampling flags of a run: export it again, or remove it") from None
 
 
 def question_of(corpus: Corpus, index: int) -> Question:

@@ -1,5 +1,7 @@
 """`chat`, against transformers' own processor and `generate`."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -7,10 +9,12 @@ from megatron_dhp.cli import main
 from megatron_dhp.data.escapes import printable
 from megatron_dhp.data.processors import load_processor
 from megatron_dhp.demo.tiny import write_tiny_model
+from megatron_dhp.models.origin import Origin
 from megatron_dhp.tools.chat import Answerer, question_of
 from tests.data.helpers import chat, corpus_of, write_image, write_manifest, write_video
 from tests.data.reference import Reference
 from tests.finetune.reference import load_model
+from tests.models.test_adapter import save_run
 
 TOKENS = 6
 
@@ -65,6 +69,28 @@ def test_the_command_with_a_model_and_with_an_adapter(tmp_path, capsys):
         out = capsys.readouterr().out
         assert "reference: Blue.\n           Or \\x1b grey.\n" in out and "four\n" in out
         assert f"model:     {printable(answer).lstrip()} (cut at" in out and "0 of 2 answer(s)" in out
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_an_export_and_its_adapter_see_media_as_in_training(tmp_path, capsys, monkeypatch):
+    pytest.importorskip("peft")
+    monkeypatch.chdir(tmp_path)
+    base = write_tiny_model(tmp_path / "model", "qwen3_vl", weights=True)
+    saved = save_run(base, tmp_path / "saved", train_encoder=True)
+    replace(Origin.load(saved), sampling={"image_max_pixels": 4096, "video_fps": 0.5}).save(saved)
+    write_manifest(tmp_path, [chat("<image>What?", "A grid.", image=write_image(tmp_path / "a.png", 128, 128).name)])
+
+    def printed(model, *flags):
+        capsys.readouterr()
+        assert main(["chat", model, "train.jsonl", "--max-new-tokens", str(TOKENS), *flags]) == 0
+        return capsys.readouterr().out
+
+    assert main(["export", "saved", "--output", "tuned"]) == 0
+    assert main(["export", "saved", "--output", "adapter", "--adapter"]) == 0
+    merged = printed("tuned")
+    assert merged.startswith("as in training: --video-fps 0.5 --image-max-pixels 4096\n") and " x 4)" in merged
+    assert printed("adapter", "--hf-model", "model") == merged
+    assert " x 16)" in printed("tuned", "--image-max-pixels", "16384")
 
 
 def test_what_is_no_model_is_refused(tmp_path, capsys):

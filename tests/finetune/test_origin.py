@@ -39,3 +39,8 @@ def test_a_run_that_does_not_train_takes_any_data_and_leaves_the_note(saved, fla
     run.begin(40)
     run.save()
     assert Origin.load(saved) == before
+
+
+def test_the_note_has_the_flags_that_sample_media(tmp_path):
+    origin_of(tmp_path, "first", video_fps=0.5, image_max_tiles=1, video_max_frames=None, prompt="Private.").begin(0)
+    assert Origin.load(tmp_path).sampling == {"video_fps": 0.5, "image_max_tiles": 1}
