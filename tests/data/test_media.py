@@ -1,7 +1,6 @@
 """Media as people have it."""
 
 import os
-import select
 import socket
 import struct
 import unicodedata
@@ -221,7 +220,9 @@ def test_nothing_opens_a_network_address_or_follows_a_playlist(tmp_path, qwen):
         records = [*map(video_record, names), llava("<image>", image=f"http://{host}/a.png"), video_record("real.ts")]
         records.append(llava([{"type": "image_url", "image_url": {"url": f"http://{host}/a.png"}}]))
         assert len(corpus_of(tmp_path, records, qwen, bad_samples="skip")) == 1
-        assert not select.select([listener], [], [], 0)[0]
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):  # nobody has called
+            listener.accept()
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="it counts threads as Linux lists them")
