@@ -77,8 +77,8 @@ def test_a_problem_past_a_limit_is_refused(tmp_path, capsys, changes, message):
 def test_the_largest_constants_give_finite_times(tmp_path, capsys, solver):
     cost = {name: 1e-30 if name.startswith("bytes_per") else 1e30 for name in COST.to_json()}
     cost |= {name: 0.5 for name in cost if name.endswith(("overlap", "share", "with_a2a"))}
-    cost |= {"tokens_per_patch": 0, "exchange_tokens_per_key": 1e6}
-    most = 2**31 - 1
+    cost |= {"tokens_per_patch": 0, "exchange_tokens_per_key": 1e6, "tokens_per_sample_in_group": 0}
+    cost["window_tokens"] = most = 2**31 - 1
     path = saved(
         tmp_path, cost=cost, max_tokens_per_rank=most, pipeline_stages=2, stage_layers=[1, 2], steps=[[[most] * 3] * 9]
     )

@@ -26,7 +26,7 @@ def test_gpt_script(tmp_path):
     run = train(4, f"{flags} {extra}", tmp_path / "log", observer=core_version_with_recompute)
     assert run.seen[0].startswith("0.17.1")
     assert_same_steps(run, expected, [2, 3, 4])
-    assert {1, 3} <= run.degrees()
+    assert min(run.degrees()) < 2 < max(run.degrees()), "no group differs from the static one"
     # Its own evaluation averages over items, and not over tokens.
     assert run.evaluations == pytest.approx(expected.evaluations, rel=0.1) and all(map(math.isfinite, run.evaluations))
 

@@ -96,7 +96,7 @@ def assert_padding_and_fillers_do_not_count(folder):
     flags = f"{EXPERTS} {SFT} --moe-aux-loss-coeff 0.5 --train-iters 4 --global-batch-size 1"
     flags += " --optimizer sgd --sgd-momentum 0 --lr 0.3 --no-load-optim"
     alone = train(1, f"{flags} --save {folder} --save-interval 1", folder / "log")
-    layout = "--context-parallel-size 4 --expert-model-parallel-size 2 --dhp-max-tokens-per-rank 8"
+    layout = "--context-parallel-size 4 --expert-model-parallel-size 2 --dhp-max-tokens-per-rank 10"
     run = train(
         4, f"{flags} {from_step(folder, 1)} {layout} {AUTO}", folder / "other", observer=statistics_with_recompute
     )
