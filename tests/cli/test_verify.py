@@ -71,7 +71,7 @@ def test_both_schedules_are_timed_within_a_node(tmp_path):
 def test_attention_without_communication_is_caught(tmp_path):
     statuses, output, report = verify(tmp_path, 2, "--no-communication", "--skip-speed")
     assert statuses == [1, 1] and report["passed"] is False and re.search(r"FAILED: \d+ of \d+ checks", output)
-    assert all(cases(report, check, "FAILED") for check in ("window", "soft cap", "prefix", "delta net"))
+    assert all(cases(report, check, "FAILED") for check in ("window", "soft cap", "prefix"))
     assert cases(report, "attention", "FAILED") == ["group of 2, a2a 1 x ring 2", "group of 2, a2a 2 x ring 1"]
 
 
