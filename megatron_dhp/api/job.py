@@ -26,21 +26,15 @@ from megatron_dhp.engine.model import HostModel, ModelChunk, describe_model, lan
 from megatron_dhp.engine.startup import TrainingData, start_engine
 from megatron_dhp.errors import DHPError
 from megatron_dhp.files import FilePath
-from megatron_dhp.mcore.attention import build_with_dhp_attention
-from megatron_dhp.mcore.delta_net import build_as_dhp_delta_net
 from megatron_dhp.mcore.device_batch import require_batch
-from megatron_dhp.mcore.patching import Hook, Patches
+from megatron_dhp.mcore.patching import Patches
+from megatron_dhp.mcore.stock_layers import layer_hooks
 from megatron_dhp.models.tower import Tuning
 from megatron_dhp.models.vlm import VisionLanguageModel
 from megatron_dhp.planner import ModelShape
 from megatron_dhp.runtime.device import accelerator, backend_for, leave_job
 
-_LAYERS, _REASON = "megatron.core.transformer", "makes stock layers follow plans"
-_HOOKS = (
-    Hook(f"{_LAYERS}.attention:Attention.__init__", build_with_dhp_attention, _REASON),
-    Hook(f"{_LAYERS}.multi_latent_attention:MultiLatentAttention.__init__", build_with_dhp_attention, _REASON),
-    Hook("megatron.core.ssm.gated_delta_net:GatedDeltaNet.__init__", build_as_dhp_delta_net, _REASON),
-)
+_HOOKS = layer_hooks()
 _SEED = 1234
 Value = TypeVar("Value")
 

@@ -14,7 +14,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing
 from itertools import chain, islice
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TextIO, TypeVar
 
 import torch
 import torch.multiprocessing  # makes tensors travel through shared memory
@@ -123,14 +123,19 @@ def map_in_chunks(
         ) from None
 
 
+class _ProgressLines(tqdm):
+    """For a log, which cannot draw over a line."""
+
+    @staticmethod
+    def status_printer(file: TextIO) -> Callable[[str], None]:
+        return lambda line: print(line, file=file, flush=True)
+
+
 def progress_bar(title: str, total: int, shown: bool) -> tqdm:
-    return tqdm(
-        desc=title,
-        total=total,
-        bar_format="{l_bar}{bar}| {elapsed}<{remaining}",
-        mininterval=0.2 if sys.stderr.isatty() else 10,
-        disable=not shown,
-    )
+    if sys.stderr.isatty():
+        return tqdm(desc=title, total=total, bar_format="{l_bar}{bar}| {elapsed}<{remaining}", disable=not shown)
+    layout = "{l_bar} {elapsed}<{remaining}"
+    return _ProgressLines(desc=title, total=total, bar_format=layout, mininterval=10, delay=10, disable=not shown)
 
 
 def shared_bytes(count: int) -> torch.Tensor:

@@ -17,8 +17,6 @@ from megatron_dhp.engine.step import Reports, Schedule
 from megatron_dhp.engine.step_log import StepRecord
 from megatron_dhp.errors import DHPError
 from megatron_dhp.hosts.run import TrainingRun
-from megatron_dhp.mcore.attention import build_with_dhp_attention
-from megatron_dhp.mcore.delta_net import build_as_dhp_delta_net
 
 SPLITS = ("train", "valid", "test")
 Result = TypeVar("Result")
@@ -90,14 +88,6 @@ def judge_step(run: TrainingRun, original: Callable[..., Verdict], machine: Reru
 def skip_step(data_iterator: DataIterator) -> None:
     while get_rerun_state_machine().should_run_forward_backward(data_iterator):
         _draw(data_iterator, get_num_microbatches())
-
-
-def build_attention(run: TrainingRun, original: Callable[..., None], *args: object, **kwargs: object) -> None:
-    build_with_dhp_attention(original, *args, **kwargs)
-
-
-def build_delta_net(run: TrainingRun, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    build_as_dhp_delta_net(original, *args, **kwargs)
 
 
 class TensorBoard(Protocol):

@@ -154,3 +154,11 @@ def test_every_dhp_setting_has_a_key_and_the_docs_list_the_others():
     assert {f"dhp.{field.name}" for field in dataclasses.fields(DHPConfig)} < known_keys().keys()
     page = (ROOT / "docs/recipes.md").read_text()
     assert [key for key in known_keys() if key.startswith("vlm.") and f"`{key[4:]}`" not in page] == []
+
+
+def test_gpt_oss_passes_unless_it_is_in_fp8(capsys):
+    flags = "--world-size 8 --num-layers 24 --num-attention-heads 64 --group-query-attention --num-query-groups 8"
+    flags += " --window-size 127,0 --window-attn-skip-freq 2 --softmax-type learnable --quick-geglu --num-experts 4"
+    flags += " --moe-aux-loss-coeff 1e-3 --moe-z-loss-coeff 1e-3 --recompute-activations --dhp --attention-dropout 0"
+    assert check(flags=flags.split()) == 0
+    assert check(flags=[*flags.split(), "--fp8-format", "hybrid"]) == 2 and "fp8" in capsys.readouterr().err

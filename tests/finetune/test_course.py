@@ -6,10 +6,10 @@ import json
 import os
 import pty
 import re
-import select
 import struct
 import sys
 import termios
+from multiprocessing.connection import wait
 
 import numpy as np
 import pytest
@@ -198,7 +198,7 @@ def test_a_terminal_gets_one_bar_that_is_drawn_again():
         for step in (1, 2, 3):
             progress.advance(step, 10, lambda: ["loss 1.5"])
         drawn = ""
-        while "\n" not in drawn and select.select([reader], [], [], 10)[0]:
+        while "\n" not in drawn and wait([reader], 10):
             drawn += os.read(reader, 10_000).decode()
     os.close(reader)
     assert drawn.count("\n") == 1 and "\rstep 1/3 | loss 1.5" in drawn and "\rstep 3/3 | loss 1.5" in drawn

@@ -11,6 +11,7 @@ from megatron_dhp.hosts.bridge.run import BridgeRun, add_hierarchy
 from megatron_dhp.hosts.run import Host
 from megatron_dhp.mcore.attention import DHPAttention
 from megatron_dhp.mcore.patching import Hook
+from megatron_dhp.mcore.stock_layers import layer_hooks
 
 HOST = Host[BridgeRun]("Megatron-Bridge")
 during_run, in_forward_step = HOST.during_run, HOST.in_forward_step
@@ -36,23 +37,7 @@ HOOKS = (
         "gives decentralized groups a hierarchy",
         ("model_config",),
     ),
-    Hook(
-        "megatron.core.ssm.gated_delta_net:GatedDeltaNet.__init__",
-        during_run(handlers.build_delta_net),
-        "makes stock gated delta nets follow plans",
-    ),
-    Hook(
-        "megatron.core.transformer.multi_latent_attention:MultiLatentAttention.__init__",
-        during_run(handlers.build_attention),
-        "it builds its core attention a second time",
-        ("config", "submodules", "layer_number", "attn_mask_type", "attention_type"),
-    ),
-    Hook(
-        "megatron.core.transformer.attention:Attention.__init__",
-        during_run(handlers.build_attention),
-        "builds the language model with DHP's attention",
-        ("submodules", "attn_mask_type"),
-    ),
+    *layer_hooks(lambda: HOST.run is not None),
     Hook(f"{_TRAINING}.setup:_build_distributed_model", during_run(loop.build_model), "checks the built model"),
     Hook(
         f"{_TRAINING}.setup:setup_data_iterators",

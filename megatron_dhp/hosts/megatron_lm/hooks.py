@@ -9,6 +9,7 @@ from megatron_dhp.hosts.megatron_lm import batches, loaders, loop, recipes, repa
 from megatron_dhp.hosts.megatron_lm.run import MegatronLM, ScriptOptions
 from megatron_dhp.mcore import mindspeed, older_core
 from megatron_dhp.mcore.patching import Hook
+from megatron_dhp.mcore.stock_layers import layer_hooks
 from megatron_dhp.planner import CostModel
 
 HOST = MegatronLM()
@@ -34,23 +35,7 @@ _START_UP = (
     Hook("megatron.training.initialize:_initialize_distributed", startup.require_device, "checks for a device"),
     Hook(f"{_STATE}:initialize_model_parallel", partial(startup.begin_run, HOST), "creates DHP's communicators"),
     Hook(f"{_STATE}:destroy_model_parallel", partial(startup.end_run, HOST), "ends the data workers"),
-    Hook(
-        "megatron.core.ssm.gated_delta_net:GatedDeltaNet.__init__",
-        during_run(handlers.build_delta_net),
-        "makes stock gated delta nets follow plans",
-    ),
-    Hook(
-        "megatron.core.transformer.multi_latent_attention:MultiLatentAttention.__init__",
-        during_run(handlers.build_attention),
-        "it builds its core attention a second time",
-        ("config", "submodules", "layer_number", "attn_mask_type", "attention_type"),
-    ),
-    Hook(
-        "megatron.core.transformer.attention:Attention.__init__",
-        during_run(handlers.build_attention),
-        "puts DHP's attention into stock layers",
-        ("config", "submodules", "layer_number", "attn_mask_type", "attention_type"),
-    ),
+    *layer_hooks(lambda: HOST.run is not None),
     Hook(
         "megatron.core.models.multimodal.llava_model:LLaVAModel.__init__",
         during_run(startup.refuse_llava),
