@@ -37,6 +37,7 @@ class GatedDeltaNet(_Stock):  # type: ignore[misc, valid-type]
                 f"value heads under TP {ranks}: TP must divide the key heads, and those the value heads. Change TP, "
                 "or linear_num_key_heads and linear_num_value_heads."
             )
+        kwargs.pop("cp_comm_type", None)  # core 0.17's layers pass it to a mixer that lacks it; a plan decides
         checking = next(kind for kind in _Stock.__mro__ if hasattr(sys.modules[kind.__module__], "HAVE_FLA"))
         with temporarily(sys.modules[checking.__module__], HAVE_FLA=True):
             super().__init__(config, *args, **kwargs)

@@ -13,6 +13,7 @@ from megatron_dhp.models.origin import Origin
 from megatron_dhp.tools.chat import Answerer, question_of
 from tests.data.helpers import chat, corpus_of, write_image, write_manifest, write_video
 from tests.data.reference import Reference
+from tests.families.test_qwen2_5_vl import exact_times
 from tests.finetune.reference import load_model
 from tests.models.test_adapter import save_run
 
@@ -24,7 +25,9 @@ def generated(model, tokenizer, inputs):
     return tokenizer.backend_tokenizer.decode(tokens.tolist(), skip_special_tokens=False)
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "qwen2_5_vl", "qwen3_5", "internvl", "idefics3"])
+@pytest.mark.parametrize(
+    "family", ["qwen3_vl", pytest.param("qwen2_5_vl", marks=exact_times), "qwen3_5", "internvl", "idefics3"]
+)
 def test_each_step_has_the_logits_of_generate(family, tmp_path):
     folder = write_tiny_model(tmp_path / "model", family, weights=True)
     write_image(tmp_path / "a.png", 64, 96), write_video(tmp_path / "clip.mp4", 40)
