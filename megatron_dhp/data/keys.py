@@ -29,4 +29,4 @@ def _identity(root: str, stored: Stored) -> Stored:
 
 
 def _digest(values: Sequence[object]) -> bytes:
-    return hashlib.blake2b(ascii(values).encode(), digest_size=16).digest()
+    return hashlib.blake2b(values if isinstance(values, bytes) else ascii(values).encode(), digest_size=16).digest()

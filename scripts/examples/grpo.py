@@ -6,6 +6,7 @@ Each rank samples answers with its own copy of transformers' model. DHP scores a
 """
 
 import argparse
+import logging
 import random
 import re
 
@@ -87,5 +88,6 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--lr", type=float, default=2e-5)
     options = parser.parse_args()
+    logging.disable(logging.INFO)  # Megatron would list every parameter
     with api.Job() as job:
         train(job, options.model, options.steps, options.lr)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from functools import cached_property
@@ -45,7 +46,7 @@ class Draft(NamedTuple):
 
 class Measured(NamedTuple):
     size: SampleSize
-    opening: list[int]  # its first tokens, before any supervised one; empty if they are too few to be worth sharing
+    opening: bytes  # the ids of its first tokens, before any supervised one; empty if too few to be worth sharing
 
 
 def _opening_length(prompt: int, tokens: int) -> int:
@@ -114,20 +115,22 @@ class Processor:
             raise DHPError("the text holds half of a \\uD800-\\uDFFF pair, as in a cut emoji: remove it")
         if conversation.document and not conversation.context and self._is_one_token(leading, text):
             raise DHPError("the sample is a single token, so nothing predicts it: add text")
+        if not shown:
+            return Draft(stretches, len(leading), 0, 0, 0, None)
         views = [view for one in shown for view in one.views]
         vision = sum(view.tokens for view in views)
         patches = sum(view.patches for view in views)
-        return Draft(stretches, len(leading), vision - len(views), vision, patches, shown[0] if shown else None)
+        return Draft(stretches, len(leading), vision - len(views), vision, patches, shown[0])
 
     def measure(self, drafts: Sequence[Draft]) -> list[Measured]:
         """The sizes of the samples that `describe` gives, at less cost."""
         measured = []
         encoded = self._tokenizer.encode_all([draft.stretches for draft in drafts])
-        for (encoding, marks), draft in zip(encoded, drafts, strict=True):
-            tokens = draft.leading_tokens + len(marks) + draft.other_tokens
-            targets = marks if draft.leading_tokens else marks[1:]  # nothing predicts the first token
-            size = SampleSize(tokens, draft.vision_tokens, draft.patches, int(np.count_nonzero(targets)))
-            measured.append(Measured(size, encoding.ids[: _opening_length(int(marks.argmax()), len(marks))]))
+        for (ids, runs), draft in zip(encoded, drafts, strict=True):
+            tokens, prompt = draft.leading_tokens + len(ids) + draft.other_tokens, runs[0].start if runs else 0
+            starts_supervised = bool(runs) and draft.leading_tokens + prompt == 0  # nothing predicts the first token
+            size = SampleSize(tokens, draft.vision_tokens, draft.patches, sum(map(len, runs)) - starts_supervised)
+            measured.append(Measured(size, array("q", ids[: _opening_length(prompt, len(ids))]).tobytes()))
         return measured
 
     def describe(

@@ -4,9 +4,10 @@ Nothing here knows any chat format. An answer is what the template adds to the p
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
+from functools import cache
 from itertools import count
 from reprlib import repr as brief
 from typing import TypeAlias
@@ -43,6 +44,16 @@ def find_template(checkpoint: Checkpoint, *, of_processor: bool) -> str | None:
     if isinstance(template, list):
         template = next((entry.get("template") for entry in template if entry.get("name") == "default"), None)
     return template if isinstance(template, str) else None
+
+
+@cache
+def _renderer(source: str) -> Callable[[dict[str, object]], str]:
+    """What `apply_chat_template` calls in the end. That would copy the messages each time, and take no function."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    template = _compile_jinja_template(source)
+    known = dict(template.globals)  # `render` would spend half of its time on merging these
+    return lambda variables: "".join(template.root_render_func(template.new_context(known | variables, shared=True)))
 
 
 class ChatTemplate:
@@ -203,14 +214,9 @@ class ChatTemplate:
     def _apply(
         self, messages: Sequence[_Message], extras: Mapping[str, Json] | None = None, *, prompt: bool = False
     ) -> str:
-        # What `apply_chat_template` calls in the end. That would copy the messages each time, and take no function.
-        from transformers.utils.chat_template_utils import _compile_jinja_template
-
-        variables = {**self._variables, **(extras or {})}
+        given = {"messages": messages, "add_generation_prompt": prompt, "strftime_now": _TODAY.strftime}
         try:
-            return _compile_jinja_template(self._source).render(
-                variables, messages=messages, add_generation_prompt=prompt, strftime_now=_TODAY.strftime
-            )
+            return _renderer(self._source)({**self._variables, **(extras or {}), **given})
         except Exception as error:  # a template may raise anything
             raise DHPError(f"the chat template fails: {error}") from None
 

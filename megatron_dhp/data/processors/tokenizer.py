@@ -3,9 +3,10 @@
 import importlib.util
 import json
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate, chain, groupby
+from itertools import accumulate, groupby
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -55,24 +56,35 @@ class Tokenizer:
 
     def escape(self, text: str, tokens: re.Pattern[str] | None = None) -> str:
         """Breaks up the reserved tokens in a user's text, or those that `tokens` matches."""
-        text = text.replace(_BREAK, _BREAK + _LITERAL)
-        return (tokens or self._reserved_pattern).sub(lambda match: match[0][0] + _BREAK + match[0][1:], text)
+        return (tokens or self._reserved_pattern).sub(_broken, text.replace(_BREAK, _BREAK + _LITERAL))
 
-    def encode_all(self, texts: Sequence[Sequence[str]]) -> Iterator[tuple["tokenizers.Encoding", np.ndarray]]:
-        """Each text's encoding, with the second result of `encode`. One call for many is faster than one for each."""
-        for (backend, is_whole), run in groupby(
-            texts, lambda text: (self._backend_for("".join(text)), _is_whole(text))
-        ):
-            alike = list(run)
-            encode = backend.encode_batch_fast if is_whole else backend.encode_batch  # the first finds no offsets
+    def encode_all(self, texts: Sequence[Sequence[str]]) -> Iterator[tuple[list[int], list[range]]]:
+        """Each text's ids, and the runs of them that `encode` marks. It spares the offsets, a third of the time."""
+        for backend, run in groupby(texts, lambda text: self._backend_for("".join(text))):
+            alike, widths = list(run), self._token_bytes
+            spared = widths is not None or all(map(_is_whole, alike))
+            encode = backend.encode_batch_fast if spared else backend.encode_batch
             encodings = encode(list(map("".join, alike)), add_special_tokens=False)
-            yield from zip(encodings, map(_marked, encodings, alike), strict=True)
+            for stretches, encoding in zip(alike, encodings, strict=True):
+                ids = encoding.ids
+                if _is_whole(stretches) or widths is None:
+                    yield ids, _marked(encoding, stretches)
+                    continue
+                ends = list(accumulate(map(widths.__getitem__, ids)))
+                edges = list(accumulate(len(stretch.encode()) for stretch in stretches))
+                if ends[-1:] == edges[-1:]:
+                    yield ids, _runs([0, *ends[:-1]], ends, edges)
+                else:  # normalising has changed the text
+                    yield ids, _marked(backend.encode("".join(stretches), add_special_tokens=False), stretches)
 
     def encode(self, stretches: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """The ids of the joined text, and which of them hold any of a stretch at an odd place."""
         text = "".join(stretches)
         encoding = self._backend_for(text).encode(text, add_special_tokens=False)
-        return np.array(encoding.ids, np.int64), _marked(encoding, stretches)
+        marks = np.zeros(len(encoding), bool)
+        for run in _marked(encoding, stretches):
+            marks[run.start : run.stop] = True
+        return np.array(encoding.ids, np.int64), marks
 
     def meaning(self) -> list[object]:
         """What decides the ids, apart from how it is saved, so that saving it again does not stop a resume."""
@@ -81,6 +93,14 @@ class Tokenizer:
 
     def _backend_for(self, text: str) -> "tokenizers.Tokenizer":
         return self._unescaping if _BREAK in text else self._backend
+
+    @cached_property
+    def _token_bytes(self) -> dict[int, int] | None:
+        """The bytes of text in each token, where tokens are written with a character for each byte."""
+        if type(self._backend.decoder).__name__ != "ByteLevel":
+            return None
+        vocabulary = self._backend.get_vocab().items()
+        return {number: len(token.encode() if token in self.added else token) for token, number in vocabulary}
 
     @cached_property
     def _unescaping(self) -> "tokenizers.Tokenizer":
@@ -98,22 +118,35 @@ class Tokenizer:
         return tokenizers.Tokenizer.from_str(json.dumps(state))
 
 
+def _broken(token: re.Match[str]) -> str:
+    return token[0][0] + _BREAK + token[0][1:]
+
+
 def _is_whole(stretches: Sequence[str]) -> bool:
     """Whether the text is one marked stretch, as a document is."""
     return len(stretches) == 2 and not stretches[0]
 
 
-def _marked(encoding: "tokenizers.Encoding", stretches: Sequence[str]) -> np.ndarray:
+def _marked(encoding: "tokenizers.Encoding", stretches: Sequence[str]) -> list[range]:
+    """The tokens that hold any of a stretch at an odd place."""
+    if not len(encoding):
+        return []
     if _is_whole(stretches):
-        return np.ones(len(encoding), bool)
-    starts, ends = np.fromiter(chain.from_iterable(encoding.offsets), np.int64).reshape(-1, 2).T
-    edges = list(accumulate(map(len, stretches)))
-    marked = np.zeros(len(encoding), bool)
+        return [range(len(encoding))]
+    starts, ends = zip(*encoding.offsets, strict=True)
+    return _runs(starts, ends, list(accumulate(map(len, stretches))))
+
+
+def _runs(starts: Sequence[int], ends: Sequence[int], edges: Sequence[int]) -> list[range]:
+    """The same from where tokens start and end, and where stretches end. No run is empty or overlaps another."""
+    runs, done = [], 0
     for begin, end in zip(edges[::2], edges[1::2], strict=False):
+        first = max(done, bisect_right(ends, begin)) if begin else done
         # Some tokenizers give a token of spaces no width, so its start alone does not place it.
-        last = max(starts.searchsorted(end), ends.searchsorted(end, "right"))
-        marked[ends.searchsorted(begin, "right") if begin else 0 : last] = True
-    return marked
+        last = max(bisect_left(starts, end), bisect_right(ends, end))
+        if first < last:
+            runs.append(range(first, done := last))
+    return runs
 
 
 def _load(checkpoint: Checkpoint) -> "TokenizersBackend":

@@ -22,7 +22,7 @@ def fields_of(mapping: Mapping[str, Json]) -> Fields:
 
 
 def is_blank(value: Json) -> bool:
-    return not value and not isinstance(value, (int, float))
+    return value is None or (not value and not isinstance(value, (int, float)))
 
 
 def one_of(fields: Fields, keys: Iterable[str], holder: str) -> Any:
