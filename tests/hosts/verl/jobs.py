@@ -191,7 +191,7 @@ def in_bf16(folder, settings):
 
 
 def resumed(folder, settings):
-    """The second step, of the worker that saved after the first and of a new one that loads."""
+    """The second and third steps, of the worker that saved after the first and of a new one that loads."""
     config, samples = configure(OURS, folder, settings), data.rollouts()
     first, second, saved = policy(config), policy(config), str(folder.with_name("checkpoint"))
     train(first, samples)
@@ -199,7 +199,9 @@ def resumed(folder, settings):
     first.save_checkpoint(saved)
     with torch.no_grad():  # in fp32 it copies into the parameters themselves
         second.load_checkpoint(saved)
-    return [train(each, samples) for each in (first, second)]
+    for state in second.engine.optimizer.optimizer.state.values():
+        state["step"] = state["step"].clone()  # Megatron gave torch's Adam one counter for all, as under verl's engine
+    return [{step: train(each, samples) for step in (2, 3)} for each in (first, second)]
 
 
 def transformers_vision(folder):
