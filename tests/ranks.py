@@ -56,7 +56,8 @@ def _turn():
         yield
 
 
-def _rank_main(function, args, environment, stem):
+def _rank_main(call, environment, stem):
+    function, args = pickle.loads(call)
     os.environ.update(environment)
     log = os.open(f"{stem}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
@@ -89,10 +90,10 @@ def launch(function, ranks, *args, timeout=180, grace=10):
     with _turn() if ranks > 1 else nullcontext(), tempfile.TemporaryDirectory() as folder, reserved_port() as port:
         shared = dict(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, WORLD_SIZE=ranks, LOCAL_WORLD_SIZE=ranks)
         stems = [f"{folder}/{rank}" for rank in range(ranks)]
-        processes = []
+        call, processes = pickle.dumps((function, args)), []  # multiprocessing would keep a file open for each tensor
         for rank, stem in enumerate(stems):
             environment = {k: str(v) for k, v in dict(shared, RANK=rank, LOCAL_RANK=rank).items()}
-            processes.append(_CONTEXT.Process(target=_rank_main, args=(function, args, environment, stem)))
+            processes.append(_CONTEXT.Process(target=_rank_main, args=(call, environment, stem)))
             processes[-1].start()
         try:
             _await_end(processes, timeout, grace)
