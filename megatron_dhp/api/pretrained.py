@@ -78,9 +78,9 @@ def _open(hf_model: FilePath) -> tuple[ModelDescription, StoredWeights]:
     description = ModelDescription.load(hf_model)
     require_known_tensors(description)
     stored = StoredWeights(description)
-    return description.with_tied_embeddings(
-        False
-    ) if description.tied and stored.has_own_head() else description, stored
+    if description.tied and stored.has_own_head():
+        description = description.with_tied_embeddings(False)
+    return description, stored
 
 
 def _config(

@@ -62,9 +62,7 @@ class MicroBatch:
     a2a: int
     layout: PackLayout
     columns: Columns  # of this rank's rows; zero in padding
-    sample_of_row: (
-        np.ndarray
-    )  # the row's sample within the step, or -1 for padding; in a prefix, the first of its family
+    sample_of_row: np.ndarray  # within the step, or -1 for padding; in a prefix, the first of its family
     samples: tuple[int, ...] = ()  # those of the whole group, of which this rank may hold only padding
     route: FrameRoute | None = None
     pixels: tuple[Pixels, ...] = ()  # of the frames that this rank encodes, in the route's order

@@ -50,9 +50,8 @@ def route_frames(
         return None
     frames = [(s, frames_of[s][f]) for s, f in places]
     tp_of, member_of = np.divmod(deal_frames(frames, layout.degree * tp_size), layout.degree)
-    sample_starts = (
-        starts_of(np.asarray(layout.lengths)) - layout.first_positions
-    )  # frames count from their sample's start
+    # Frames count from their sample's start.
+    sample_starts = starts_of(np.asarray(layout.lengths)) - layout.first_positions
     starts = np.array([sample_starts[s] + frame.start for s, frame in frames])
     counts = np.array([frame.tokens for _, frame in frames])
 

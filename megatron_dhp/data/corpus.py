@@ -158,7 +158,10 @@ class Corpus:
     def order(self, start: int, count: int, seed: int) -> np.ndarray:
         """int64: the samples at these positions of the endless stream. A pair takes one, and gives both sides."""
         lengths = [length // self._sides for length in self._lengths]
-        rows = stream_order(lengths, self._weights, int(start), int(count), int(seed))
+        return self._sides_of_rows(stream_order(lengths, self._weights, int(start), int(count), int(seed)))
+
+    def _sides_of_rows(self, rows: np.ndarray) -> np.ndarray:
+        """Each row's sample, or both of its pair."""
         return (rows[:, None] * self._sides + np.arange(self._sides)).reshape(-1)
 
     def part(self, begin: float, end: float, name: str = "the part") -> Self:

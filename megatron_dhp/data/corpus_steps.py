@@ -33,8 +33,9 @@ class CorpusSteps:
     def largest(self, problem: Problem, degree: int) -> NamedSize:
         sizes = self._corpus.size_table(np.arange(len(self._corpus)))
         if self._corpus.pairs:  # the index does not tell how much of its prompt a pair shares
-            pair = int(np.argmax(problem.least_loads_alone(sizes.in_pairs(), degree)))
-            return NamedSize(sizes.in_pairs()[pair], f"the pair {self._corpus.name(2 * pair)}")
+            pairs = sizes.in_pairs()
+            pair = int(np.argmax(problem.least_loads_alone(pairs, degree)))
+            return NamedSize(pairs[pair], f"the pair {self._corpus.name(2 * pair)}")
         index = int(np.argmax(problem.least_loads_alone(sizes, degree)))
         return NamedSize(sizes[index], self._corpus.name(index))
 

@@ -49,7 +49,7 @@ class Engine:
     ) -> tuple[Reports, StepRecord]:
         """Runs `count` samples of a split's stream through `schedule`, whose keyword arguments `call` holds."""
         began = time.perf_counter()
-        step, plan_wait, data_wait = self.fetch(self.sources[split], start, count)
+        step, plan_wait, data_wait = self._fetch(self.sources[split], start, count)
         say(*self.masked.add(step))
         reports, record = self.run_planned(schedule, step, **call)
         return reports, replace(record, began=began, plan_wait_seconds=plan_wait, data_wait_seconds=data_wait)
@@ -83,7 +83,7 @@ class Engine:
         sums = np.reshape(self.communicators.largest(parts.ravel().tolist()), parts.shape).sum(axis=0)
         return tuple(replace(batch, step_mask_sums=tuple(sums.tolist())) for batch in batches)
 
-    def fetch(self, source: StepSource, start: int, count: int) -> tuple[Step, float, float]:
+    def _fetch(self, source: StepSource, start: int, count: int) -> tuple[Step, float, float]:
         """The step, with the broken samples that any rank found, and the longest waits for its plan and its data.
 
         It takes one small reduction, unless some rank has something to tell.

@@ -30,9 +30,6 @@ class _InBatches(Corpus):
         number, place = divmod(int(start), self.batches * self.batch)
         return number, place, min(int(count), self.length - place)
 
-    def _samples_of(self, rows: np.ndarray) -> np.ndarray:
-        return (2 * rows[:, None] + np.arange(2)).reshape(-1) if self.pairs else rows
-
 
 class InEpochs(_InBatches):
     """Each row once an epoch. Where a blend's weights say otherwise, an epoch is as many draws as there are rows."""
@@ -50,7 +47,7 @@ class InEpochs(_InBatches):
         epoch, place, count = self._stretch(start, count)
         if self.is_weighted:
             return super().order(epoch * self.length + place, count, seed)
-        return self._samples_of(shuffled_rows(self.length, epoch * self.length + place, count, int(seed)))
+        return self._sides_of_rows(shuffled_rows(self.length, epoch * self.length + place, count, int(seed)))
 
 
 class _Listed(_InBatches):
@@ -60,7 +57,7 @@ class _Listed(_InBatches):
 
     def order(self, start: int, count: int, seed: int) -> np.ndarray:
         _, place, count = self._stretch(start, count)
-        return self._samples_of(self._listed[place : place + count])
+        return self._sides_of_rows(self._listed[place : place + count])
 
 
 class WatchedSteps(CorpusSteps):

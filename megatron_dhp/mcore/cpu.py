@@ -73,11 +73,11 @@ def _on_cpu(factory: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _redirect_tensors() -> None:
+    """Makes tensors meant for CUDA on the CPU. A torch function mode would be slower, and is off in backward."""
     # `with torch.device(...)` lists the factories at its first use. Were ours listed, it would do nothing, and
     # transformers would load models with their rotary tables unset.
     with torch.device("meta"):
         torch.empty(0)
-    """Makes tensors meant for CUDA on the CPU. A torch function mode would be slower, and is off in backward."""
     for name in _FACTORIES:
         _patches.set(torch, name, _on_cpu(getattr(torch, name)))
     _patches.set(torch.Tensor, "new_empty", _on_cpu(torch.Tensor.new_empty))  # in expert parallelism

@@ -38,9 +38,7 @@ class Lengths:
     name: Callable[[int], str]  # of a sample, for messages
     notes: list[str] = field(default_factory=list)  # what was assumed or left out
     patches_per_frame: int | None = None  # of a typical frame, where the input tells
-    marks: Callable[[Sequence[int]], dict[int, Marks]] = (
-        lambda samples: {}
-    )  # by place, of those that may share a prefix
+    marks: Callable[[Sequence[int]], dict[int, Marks]] = lambda samples: {}  # by place, of those that may share
     pairs: bool = False  # every two samples are drawn, and placed, together
 
 
